@@ -1,0 +1,55 @@
+"""Bayesian inverse problems with random forward models and likelihoods."""
+
+import importlib
+import os
+from typing import Any
+
+import jax
+
+# In float32, rounding hides the convergence of a high-order solver.
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+from . import problems
+from ._approximate.randomise_solver import RandomisedSolver, randomise_solver
+from ._distance.hellinger import hellinger
+from ._distance.result import Distance
+from ._forward.linear import Linear
+from ._forward.ode import ODE
+from ._mcmc.sample import sample
+from ._mcmc.samples import Samples
+from ._model.gaussian_noise import GaussianNoise
+from ._model.problem import InverseProblem
+from ._model.random_problem import RandomProblem
+from ._optimise.laplace import Laplace, laplace
+from ._optimise.map_estimate import MapEstimate, map_estimate
+from ._study.convergence import convergence_study
+from ._study.results import Curve, Study
+
+__all__ = [
+    "ODE",
+    "Curve",
+    "Distance",
+    "GaussianNoise",
+    "InverseProblem",
+    "Laplace",
+    "Linear",
+    "MapEstimate",
+    "RandomProblem",
+    "RandomisedSolver",
+    "Samples",
+    "Study",
+    "convergence_study",
+    "hellinger",
+    "laplace",
+    "map_estimate",
+    "problems",
+    "randomise_solver",
+    "sample",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":  # Matplotlib loads only on use
+        return importlib.import_module(".plot", __name__)
+    raise AttributeError(f"module 'jaxbip' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Ways to make a random problem from an exact one."""

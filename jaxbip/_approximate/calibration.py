@@ -1,0 +1,99 @@
+"""Match a solver's noise to its own error near the mode."""
+
+import jax
+import numpy as np
+
+from .._core.inputs import PyTree, epsilon, on_device
+from .._core.memo import remembered
+from .._forward.grid import Grid, build_grid
+from .._forward.methods import Method
+from .._forward.ode import ODE
+from .._forward.stepping import SteppedODE
+from .._model.problem import InverseProblem
+from .._optimise.search import survey
+from .solver_noise import SolverNoise, flat_paths
+
+_RELATIVE_ERROR = 0.01
+_TIMES, _REALISATIONS = 65, 64
+
+
+def calibrated_scale(
+    problem: InverseProblem, method: Method, form: str, order: float
+) -> np.ndarray:
+    """The scale at which, at the reference step, the paths' spread equals the method's error.
+
+    The reference step is the longest of T/8, T/16, ... with an error under 1% of each
+    component's variation. It depends on the problem and the method alone, so the noise at
+    other steps follows `order`.
+    """
+    kick, tau = remembered(problem, (method, form), lambda: _calibrate(problem, method, form))
+    return kick / tau ** (order + 0.5)
+
+
+def mode_of(problem: InverseProblem) -> PyTree:
+    points = problem.prior.to_u_rows(survey(problem).modes[0].point[None])
+    return jax.tree.map(lambda rows: on_device(rows[0]), points)
+
+
+def reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.ndarray, np.ndarray]:
+    """At the mode: the reference number of steps, an accurate path, and each component's error."""
+    return remembered(problem, (method, "path"), lambda: _reference_path(problem, method))
+
+
+def _reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.ndarray, np.ndarray]:
+    ode, u = problem.forward, mode_of(problem)
+
+    def path(steps: int) -> np.ndarray:
+        # Padding lets all the sizes share one or two compiled programs.
+        grid = _sampled_grid(ode, steps).padded(2**14 if steps < 2**13 else 2**21, True)
+        return np.asarray(_path(SteppedODE(ode.system, grid, method, batched=True), u), float)
+
+    paths = [path(8), path(16)]
+    for steps in 2 ** np.arange(3, 19):
+        paths.append(path(4 * steps))
+        coarse, fine = paths[-3], paths[-1]
+        with np.errstate(invalid="ignore", over="ignore"):
+            error = _rms(coarse - fine) / (1 - 4.0**-method.order)
+            rounding = 100 * epsilon() * _rms(fine)
+            if (
+                np.all(error <= _RELATIVE_ERROR * fine.std(axis=0) + rounding)
+                and np.isfinite(error + rounding).all()
+            ):
+                return int(steps), fine, np.where(error > rounding, error, 0)
+    raise ValueError(
+        f"scale cannot be calibrated: {steps} steps of this method still leave an error over 1% "
+        "at the mode. Give scale=..., or use an implicit method if the system is stiff"
+    )
+
+
+def _calibrate(problem: InverseProblem, method: Method, form: str) -> tuple[np.ndarray, float]:
+    """The sd of one step's noise at the reference step, and that step's length."""
+    steps, path, error = reference_path(problem, method)
+    ode, u, live = problem.forward, mode_of(problem), error > 0
+    grid = _sampled_grid(ode, steps)
+    tau = float(grid.tau)
+    shapes = {"add": error, "multiply": error / np.where(live, _rms(path), 1)}
+    kick = shapes.get(form, np.array([1e-3 * tau])) / np.sqrt(steps)
+    if not live.any():  # the method is exact here
+        return 0 * kick, tau or 1.0
+    for _ in range(3):  # the spread is nearly, not exactly, linear in the noise
+        numbers = (kick / np.sqrt(tau), 0.0, 0.0)
+        law = SolverNoise(ode.system, grid, *map(on_device, numbers), method, form, bounded=False)
+        paths = np.asarray(flat_paths(law, jax.random.key(0), np.arange(_REALISATIONS), u), float)
+        with np.errstate(invalid="ignore", over="ignore"):
+            ratio = _rms(_rms(paths.std(axis=0, ddof=1))[live] / error[live])
+        kick = kick / (ratio if np.isfinite(ratio) and ratio > 0 else 100)
+    return kick, tau
+
+
+def _sampled_grid(ode: ODE, steps: int) -> Grid:
+    timeline = ode.timeline
+    times = np.linspace(float(timeline.t0), np.asarray(timeline.clock)[-1], _TIMES)
+    return build_grid(timeline, steps, times)
+
+
+def _rms(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.mean(values**2, axis=0))
+
+
+_path = jax.jit(SteppedODE.path)

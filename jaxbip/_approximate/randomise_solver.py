@@ -1,0 +1,166 @@
+"""Randomised ODE solvers as random problems."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._batch.memory import require_memory
+from .._core.inputs import (
+    PyTree,
+    as_count,
+    as_finite,
+    as_key,
+    as_number,
+    as_positive,
+    as_vector,
+    check_choice,
+    is_traced,
+    on_device,
+    squeezed,
+    tree_size,
+)
+from .._forward.grid import build_grid
+from .._forward.methods import Method, as_method
+from .._forward.ode import ODE
+from .._forward.system import as_state
+from .._model.problem import InverseProblem, check_problem
+from .._model.random_problem import RandomProblem
+from .calibration import calibrated_scale, reference_path
+from .solver_noise import SolverNoise, flat_paths
+
+
+class Paths(NamedTuple):
+    """`states` is shaped like the state, behind axes of realisations and of `times`."""
+
+    times: np.ndarray
+    states: PyTree
+
+
+class RandomisedSolver(RandomProblem):
+    """The `RandomProblem` that `randomise_solver` returns."""
+
+    law: SolverNoise
+    steps: int = eqx.field(static=True)
+
+    def __init__(self, exact: InverseProblem, law: SolverNoise, steps: int):
+        self.exact, self.law, self.steps = exact, law, steps
+
+    @property
+    def scale(self) -> jax.Array:
+        """The noise scale of each component of the flattened state."""
+        return self.law.scale
+
+    def paths(self, key: Any, u: PyTree, realisations: int, times: Any = None) -> Paths:
+        """Random solutions Z(t; u). Path m is the one behind `draw(fold_in(key, m))`.
+
+        `times` defaults to 501 equally spaced times from t0 to the last observation.
+        """
+        timeline, count = self.exact.forward.timeline, as_count(realisations, "realisations")
+        first, last = float(timeline.t0), float(np.asarray(timeline.clock)[-1])
+        times = np.linspace(first, last, 501) if times is None else as_vector(times, "times")
+        slack = 1e-6 * (last - first)
+        if not times.size or times.min() < first or times.max() > last + slack:
+            raise ValueError(f"times must lie between {first} and {last}, got {times}")
+        u, system = self.exact.prior.as_point(u), self.law.system
+        require_memory(count * (len(times) + self.steps) * system.size(u), f"{count} paths")
+        grid = build_grid(timeline, self.steps, np.minimum(times, last))
+        flat = flat_paths(
+            dataclasses.replace(self.law, grid=grid), as_key(key), np.arange(count), u
+        )
+        return Paths(times, jax.vmap(lambda path: system.unflatten(path, u))(flat))
+
+
+def randomise_solver(
+    problem: InverseProblem,
+    steps: int,
+    method: Any = "rk4",
+    *,
+    order: float | None = None,
+    scale: Any = None,
+    noise: str = "gaussian",
+    perturb: str = "state",
+    positive: bool = False,
+    bias: float = 0.0,
+) -> RandomisedSolver:
+    """Replace a problem's ODE solver by Z_(k+1) = Psi(Z_k) + xi_k, with xi independent of u.
+
+    The step is tau = (last time - t0) / steps, and xi_k has sd `scale * tau**(order + 1/2)`.
+    For a method of order q and noise of order p, the sample posterior converges at the rate
+    min(q, p) and the marginal posterior at min(q, 2p).
+
+    Args:
+        problem: an `InverseProblem` whose forward model is an `ODE`.
+        steps: the number of steps. Each break off the grid splits one more.
+        method: "euler", "midpoint", "heun", "rk4", "tsit5", "implicit-euler",
+            "implicit-midpoint", a Butcher tableau `(a, b)`, or an explicit diffrax solver.
+        order: p; by default q.
+        scale: one number, or one per component, shaped like the state. By default it is
+            calibrated so that the paths' spread matches the method's error at the mode.
+        noise: "gaussian", or "bounded" for uniform noise of the same variance.
+        perturb: "state", or "time" for random step lengths with mean tau and the sd above.
+            That form keeps the linear invariants of the system, such as a total population.
+        positive: use Z_(k+1) = |Psi(Z_k)| exp(xi_k), for states that cannot be negative.
+            `scale` is then relative.
+        bias: the mean of xi_k in units of its sd. Both rates fall to min(q, p - 1/2).
+    """
+    check_problem(problem)
+    ode = problem.forward
+    if not isinstance(ode, ODE):
+        raise ValueError(
+            "problem must have an ODE as its forward model; use its observe=... to transform the states"
+        )
+    steps, method = as_count(steps, "steps"), as_method(method)
+    order = as_positive(method.order if order is None else order, "order")
+    check_choice(noise, "noise", ["gaussian", "bounded"])
+    check_choice(perturb, "perturb", ["state", "time"])
+    if positive and perturb == "time":
+        raise ValueError("positive=True needs perturb='state', got perturb='time'")
+    form = "stretch" if perturb == "time" else "multiply" if positive else "add"
+    bias, grid = as_number(bias, "bias"), build_grid(ode.timeline, steps)
+    if scale is not None:
+        scale = _as_scale(scale, ode.system.state_template(problem.prior.template), form)
+    if positive:
+        _check_positive(problem, method)
+    if scale is None:
+        scale = calibrated_scale(problem, method, form, order)
+    numbers = map(on_device, (scale, order, bias))
+    law = SolverNoise(ode.system, grid, *numbers, method, form, noise == "bounded")
+    return RandomisedSolver(problem, law, steps)
+
+
+def _as_scale(scale: Any, state: PyTree, form: str) -> Any:
+    parts, structure = jax.tree.flatten(as_state(scale, lambda leaf: as_finite(leaf, "scale")))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(state)]
+    xp: Any = jax.numpy if is_traced(parts) else np
+    if len(parts) == 1 and parts[0].size == 1:
+        flat = xp.full(1 if form == "stretch" else tree_size(state), parts[0].reshape(()))
+    elif form == "stretch":
+        raise ValueError(f"scale must be one number with perturb='time', got {scale}")
+    elif structure == jax.tree.structure(state) and all(
+        part.size == 1 or squeezed(part.shape) == squeezed(shape)
+        for part, shape in zip(parts, shapes)
+    ):
+        flat = xp.concatenate(
+            [part.ravel() * xp.ones(shape).ravel() for part, shape in zip(parts, shapes)]
+        )
+    else:
+        wanted = jax.tree.map(lambda leaf: leaf.shape, state)
+        raise ValueError(
+            f"scale must be one number or have the state's shape {wanted}, got {scale}"
+        )
+    if xp is np and (flat < 0).any():
+        raise ValueError(f"scale must not be negative, got {scale}")
+    return flat
+
+
+def _check_positive(problem: InverseProblem, method: Method) -> None:
+    _, path, error = reference_path(problem, method)
+    negative = np.flatnonzero(path.min(axis=0) < -error - 1e-9 * np.abs(path).max())
+    if negative.size:
+        raise ValueError(
+            f"positive=True needs states that stay positive, but at the mode component "
+            f"{negative[0]} reaches {path[:, negative[0]].min():.3g}"
+        )

@@ -1,0 +1,119 @@
+"""The law of a randomised ODE solver."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.inputs import PyTree
+from .._forward.grid import Grid
+from .._forward.methods import ImplicitMethod, Method
+from .._forward.stepping import Kicks, SteppedODE
+from .._forward.system import System
+from .._model.law import Law
+from .._model.likelihood import DataLikelihood, Likelihood
+
+_BOUND = math.sqrt(3)  # of a uniform variable with variance one
+
+
+class SolverNoise(Law):
+    """Over a share theta of a step of length h, with standard variables eta and zeta,
+
+        xi = scale tau^p [sqrt(h) (theta eta + sqrt(theta (1 - theta)) zeta) + bias theta h / sqrt(tau)].
+
+    So xi is continuous in time, has the variance of a Brownian motion, ends at the step's own
+    kick, and does not depend on which times are observed.
+    """
+
+    system: System
+    grid: Grid
+    scale: jax.Array  # one per component; a single one for random time steps
+    order: jax.Array
+    bias: jax.Array
+    method: Method = eqx.field(static=True)
+    form: str = eqx.field(static=True)
+    bounded: bool = eqx.field(static=True)
+
+    def realise(self, key: jax.Array, sign: Any) -> Kicks:
+        grid, width = self.grid, len(self.scale)
+        step_key, bridge_key = jax.random.split(key)
+        eta = sign * self._standard(step_key, (grid.size, width))
+        within = jnp.minimum(grid.reached, grid.size - 1)
+        if self.form == "stretch":
+            whole = self._stretches(eta)
+            return Kicks(whole, whole[within], self.form)
+        lengths = grid.steps.length[:, None]
+        whole, partial = self._kicks(eta, lengths, 1), None
+        if grid.has_partial_steps:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(bridge_key, within)
+            zeta = sign * jax.vmap(lambda key: self._standard(key, (width,)))(keys)
+            theta = grid.fraction[:, None]
+            bridge = theta * eta[within] + jnp.sqrt(theta * (1 - theta)) * zeta
+            partial = self._kicks(bridge, lengths[within], theta)
+        return Kicks(whole, partial, self.form)
+
+    def _standard(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if self.bounded:
+            return jax.random.uniform(key, shape, minval=-_BOUND, maxval=_BOUND)
+        return jax.random.normal(key, shape)
+
+    def _kicks(self, standard: jax.Array, length: jax.Array, theta: Any) -> jax.Array:
+        tau = self.grid.tau
+        drift = self.bias * theta * length / jnp.sqrt(jnp.where(tau > 0, tau, 1))
+        xi = self.scale * tau**self.order * (jnp.sqrt(length) * standard + drift)
+        return xi if self.form == "add" else jnp.exp(xi)
+
+    def _stretches(self, eta: jax.Array) -> jax.Array:
+        """Positive factors with mean one (without bias) and sd about scale tau^(p - 1/2)."""
+        sd = self.scale * self.grid.tau ** (self.order - 0.5)
+        if self.bounded:
+            reach = jnp.maximum(_BOUND * sd, 1e-15)
+            return jnp.exp(sd * (eta + self.bias)) * reach / jnp.sinh(reach)
+        return jnp.exp(sd * (eta + self.bias) - sd**2 / 2)
+
+    def model(self, kicks: Kicks | None, batched: bool) -> SteppedODE:
+        return SteppedODE(self.system, self.grid, self.method, kicks, batched)
+
+    def likelihood(self, exact: Any, noise: Kicks) -> Likelihood:
+        return DataLikelihood(self.model(noise, batched=False), exact.observations)
+
+    def batch_potential(self, exact: Any, noise: Kicks, u: PyTree) -> jax.Array:
+        return DataLikelihood(self.model(noise, batched=True), exact.observations).potential(u)
+
+    def footprint(self, exact: Any, u: PyTree) -> int:
+        size = self.system.size(u)
+        workspace = size**2 if isinstance(self.method, ImplicitMethod) else 16 * size
+        return max(workspace, size * len(self.grid.reached), exact.observations.values.size)
+
+    @property
+    def symmetric(self) -> bool:
+        return True
+
+    @property
+    def predicted_rates(self) -> tuple[float, float]:
+        q, p = self.method.order, float(self.order)
+        if not np.asarray(self.scale).any():
+            return q, q
+        if float(self.bias) != 0:
+            return min(q, p - 0.5), min(q, p - 0.5)
+        return min(q, p), min(q, 2 * p)
+
+    def shaped_like(self, others: Sequence[Law]) -> Self:
+        grids = [other.grid for other in others if isinstance(other, SolverNoise)]
+        size, partial = max(g.size for g in grids), any(g.has_partial_steps for g in grids)
+        return dataclasses.replace(self, grid=self.grid.padded(size, partial))
+
+
+@jax.jit
+def flat_paths(law: SolverNoise, key: jax.Array, numbers: jax.Array, u: PyTree) -> jax.Array:
+    """Flat states as (realisations, times, components)."""
+
+    def path(number: jax.Array) -> jax.Array:
+        return law.model(law.realise(jax.random.fold_in(key, number), 1), batched=True).path(u)
+
+    return jax.vmap(path)(numbers)

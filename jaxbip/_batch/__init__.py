@@ -1,0 +1,1 @@
+"""Run a pure function over many keys and points: chunks, cores, progress."""

@@ -1,0 +1,50 @@
+"""How much memory work takes, and so how large its chunks may be."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from .workers import on_cpu
+
+_CPU_LANES, _CPU_NUMBERS = 4096, 2**19  # the inner loop's arrays stay in cache
+_ACCELERATOR_LANES, _ACCELERATOR_NUMBERS = 2**20, 2**26
+
+
+def require_memory(numbers: int, what: str) -> None:
+    """Refuse at once an array of doubles that the machine could never hold."""
+    try:
+        np.empty(numbers)  # reserves addresses only
+    except (MemoryError, ValueError):
+        raise ValueError(
+            f"{what} would take {8 * numbers / 1e9:.3g} GB, more memory than this machine has"
+        ) from None
+
+
+def lanes_for(footprint: int) -> int:
+    """How many evaluations to run side by side when each holds `footprint` numbers."""
+    require_memory(footprint, "one evaluation of the model")
+    lanes, numbers = (
+        (_CPU_LANES, _CPU_NUMBERS) if on_cpu() else (_ACCELERATOR_LANES, _ACCELERATOR_NUMBERS)
+    )
+    return 2 ** int(math.log2(min(lanes, max(1, numbers // max(1, footprint)))))
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def footprint_of(function: Callable[..., Any], *args: Any) -> int:
+    """The size of the largest array that `function(*args)` computes."""
+    return _largest_array(jax.jit(function).trace(*args).jaxpr.jaxpr)
+
+
+@functools.lru_cache(maxsize=256)
+def _largest_array(jaxpr: Any) -> int:
+    sizes = [getattr(variable.aval, "size", 1) for eqn in jaxpr.eqns for variable in eqn.outvars]
+    nested = [inner for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params)]
+    return max([1, *sizes, *map(_largest_array, nested)])

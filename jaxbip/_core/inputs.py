@@ -1,0 +1,121 @@
+"""Turn input as people hold it into arrays and keys, or say what is wrong with it."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+Shape = tuple[int, ...]
+
+
+def is_traced(*trees: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def float_dtype() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(float))
+
+
+def epsilon() -> float:
+    return float(np.finfo(float_dtype()).eps)
+
+
+def as_floats(value: Any, name: str) -> Any:
+    """A float64 NumPy array with NaN for missing entries, or a JAX array if `value` is traced."""
+    if is_traced(value):
+        return jnp.asarray(value, float)
+    try:
+        if hasattr(value, "isna"):  # pandas marks missing entries in several ways
+            value = np.where(value.isna(), np.nan, value.to_numpy())
+        array = np.ma.asarray(value)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"entries of type {array.dtype}")
+        return array.astype(float).filled(np.nan).copy()
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of real numbers, "
+            f"got {type(value).__name__} ({error})"
+        ) from None
+
+
+def as_finite(value: Any, name: str) -> Any:
+    array = as_floats(value, name)
+    if not is_traced(array) and not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)][0]}")
+    return array
+
+
+def as_vector(value: Any, name: str) -> Any:
+    """Finite numbers along one axis; a scalar, row or column counts."""
+    array = as_finite(value, name)
+    if len(squeezed(array.shape)) > 1:
+        raise ValueError(f"{name} must be a vector, got shape {array.shape}")
+    return array.reshape(-1)
+
+
+def as_number(value: Any, name: str) -> Any:
+    array = as_finite(value, name)
+    if array.size != 1:
+        raise ValueError(f"{name} must be one number, got shape {array.shape}")
+    return array.reshape(())
+
+
+def as_positive(value: Any, name: str) -> Any:
+    number = as_number(value, name)
+    if not is_traced(number) and number <= 0:
+        raise ValueError(f"{name} must be positive, got {number}")
+    return number
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    whole = isinstance(number, numbers.Real) and not isinstance(number, bool) and number % 1 == 0
+    if not whole or number < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+    return int(number)
+
+
+def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed JAX key from a typed key, a raw `PRNGKey` or an integer seed."""
+    if isinstance(key, numbers.Integral):
+        return jax.random.key(int(key))
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if shape == () and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return key
+    if shape == (2,) and dtype == np.uint32:
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"key must be one JAX random key or an integer seed, got {key!r}")
+
+
+def host_generator(key: Any) -> np.random.Generator:
+    """A NumPy generator determined by `key`: set-up draws through it, and so compiles nothing."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
+
+
+def child_key(generator: np.random.Generator) -> jax.Array:
+    return jax.random.key(int(generator.integers(2**31)))
+
+
+def on_device(array: Any) -> jax.Array:
+    if is_traced(array):
+        return array
+    with jax.ensure_compile_time_eval():  # stay concrete inside jit, so that checks still run
+        return jax.device_put(np.asarray(array))
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
+
+
+def tree_size(tree: PyTree) -> int:
+    return sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""Integration points and Hellinger estimators."""

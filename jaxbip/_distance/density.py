@@ -1,0 +1,60 @@
+"""A posterior's density at many white points."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from .._batch.engine import map_rows
+from .._model.forward import OutOfSteps
+from .._model.marginal import LikelihoodSums, MarginalLikelihood
+from .._model.prior import Prior
+from .._model.problem import InverseProblem, white_potential
+from .estimators import normalised
+
+
+@dataclasses.dataclass(frozen=True)
+class Density:
+    """log prior and log likelihood at each point; the latter is NaN where steps ran out."""
+
+    log_prior: np.ndarray
+    log_likelihood: np.ndarray
+    sums: LikelihoodSums | None = None  # for a marginal posterior
+
+    @property
+    def log_posterior(self) -> np.ndarray:
+        return self.log_prior + np.where(
+            np.isnan(self.log_likelihood), -np.inf, self.log_likelihood
+        )
+
+    @property
+    def failures(self) -> int:
+        return self.sums.failures if self.sums else int(np.sum(~np.isfinite(self.log_likelihood)))
+
+    def require_solved(self, log_proposal: np.ndarray) -> None:
+        """Raise if steps ran out within the proposal's contour around 99.9% of the posterior."""
+        unsolved = np.isnan(self.log_likelihood) & np.isfinite(self.log_prior)
+        if unsolved.any():
+            weights = np.exp(normalised(self.log_posterior - log_proposal))
+            further_out = log_proposal <= log_proposal[unsolved].max()
+            if weights[further_out].sum() > 1e-3 or not weights.any():
+                raise OutOfSteps("inside the bulk of the posterior")
+
+
+def density_at(problem: InverseProblem, points: np.ndarray) -> Density:
+    prior, likelihood = problem.prior, problem.likelihood
+    if isinstance(likelihood, MarginalLikelihood):
+        sums = likelihood.sums(prior.to_u_rows(points))
+        return Density(
+            _log_prior(map_rows(Prior.white_log_density, prior, points)), sums.log_mean, sums
+        )
+    log_prior, potential = map_rows(_terms, problem, points)
+    return Density(_log_prior(log_prior), -potential.astype(float))
+
+
+def _log_prior(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, -np.inf).astype(float)
+
+
+def _terms(problem: InverseProblem, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return problem.prior.white_log_density(w), white_potential(problem, w)

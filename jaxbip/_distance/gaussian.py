@@ -1,0 +1,74 @@
+"""The Hellinger distance between linear-Gaussian posteriors, in closed form."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from scipy import linalg
+
+from .._batch.memory import require_memory
+from .._core.inputs import epsilon
+from .._forward.linear import Linear
+from .._model.problem import InverseProblem
+from .result import FLOOR_MARGIN, Distance, Estimate, resolve
+
+
+def is_linear_gaussian(problem: InverseProblem) -> bool:
+    likelihood: Any = problem.likelihood
+    return (
+        isinstance(problem.forward, Linear)
+        and problem.prior.is_gaussian
+        and getattr(likelihood.observations, "fixed", None) is not None
+    )
+
+
+def gaussian_distance(a: InverseProblem, b: InverseProblem) -> Distance:
+    """d^2 = 1 - exp(-B), B = dm' (C_a + C_b)^-1 dm / 4 + sum log1p(e^2 / (4 (1 + e))) / 4.
+
+    The e are the eigenvalues of C_a^-1 C_b - I. No step subtracts numbers close to one.
+    """
+    (mean_a, root_a, error_a), (mean_b, root_b, error_b) = (
+        gaussian_posterior(a),
+        gaussian_posterior(b),
+    )
+    axes, ratios, _ = np.linalg.svd(np.linalg.solve(root_a, root_b))
+    shift = axes.T @ np.linalg.solve(root_a, mean_b - mean_a)
+    excess = (ratios - 1) * (ratios + 1)
+    exponent = np.sum(shift**2 / (1 + ratios**2) + np.log1p(excess**2 / (4 * ratios**2))) / 4
+    estimate = Estimate(float(-np.expm1(-exponent)), 0.0, np.inf)
+    return resolve(estimate, FLOOR_MARGIN * (error_a + error_b), "gaussian", 0)
+
+
+def gaussian_posterior(problem: InverseProblem) -> tuple[np.ndarray, np.ndarray, float]:
+    """The mean of u, a root of its covariance, and their rounding error in posterior sds."""
+    size, outputs = problem.prior.dimension, problem.forward.shape[0]
+    require_memory(4 * (size + outputs) * size, "the dense posterior covariance")
+    residual, slope, centre, prior_root = (np.asarray(part, float) for part in _linearise(problem))
+    orthogonal, triangle = np.linalg.qr(np.vstack([slope, np.eye(size)]))
+    white_root = linalg.solve_triangular(triangle, np.eye(size))
+    mean = centre - prior_root @ (white_root @ (orthogonal[:outputs].T @ residual))
+    root = prior_root @ white_root
+    in_sds = np.abs(np.linalg.inv(root))
+    magnitude = np.linalg.norm(in_sds @ (np.abs(mean) + np.abs(root).sum(axis=1)))
+    return mean, root, epsilon() * float(magnitude + np.linalg.norm(residual))
+
+
+@jax.jit
+def _linearise(problem: Any) -> tuple[jax.Array, ...]:
+    def residual(w: jax.Array) -> jax.Array:
+        u, observations = problem.prior.to_u(w), problem.likelihood.observations
+        prediction = problem.forward(u).reshape(observations.values.shape)
+        return observations.whitened_residual(prediction, u).reshape(-1)
+
+    def flat_u(w: jax.Array) -> jax.Array:
+        return ravel_pytree(problem.prior.to_u(w))[0]
+
+    origin = jnp.zeros(problem.prior.dimension)
+    return (
+        residual(origin),
+        jax.jacfwd(residual)(origin),
+        flat_u(origin),
+        jax.jacfwd(flat_u)(origin),
+    )

@@ -1,0 +1,116 @@
+"""Proposal densities on white coordinates, and quasi-random points from them."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy import special
+from scipy.stats import qmc
+
+from .._model.marginal import log_sum
+from .._optimise.search import Survey
+from .estimators import effective_size, normalised
+
+_TAIL_SHARE, _TAIL_FREEDOM = 0.2, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """Each component is a Gaussian with a share of a Student-t, which bounds the weights."""
+
+    shares: np.ndarray
+    means: np.ndarray
+    factors: np.ndarray
+
+    @classmethod
+    def of_modes(cls, found: Survey) -> "Mixture":
+        # Minor modes get more than their share, as another posterior may favour them.
+        shares = found.shares + 0.1 * (found.shares > 1e-6) / len(found.modes) + 0.01
+        means = np.array([mode.point for mode in found.modes])
+        return cls(shares / shares.sum(), means, np.array([mode.spread for mode in found.modes]))
+
+    def blended(self, other: "Mixture", share: float) -> "Mixture":
+        return Mixture(
+            np.concatenate([(1 - share) * self.shares, share * other.shares]),
+            np.concatenate([self.means, other.means]),
+            np.concatenate([self.factors, other.factors]),
+        )
+
+    @property
+    def dimension(self) -> int:
+        return self.means.shape[1]
+
+    def draw(self, generator: np.random.Generator, replicates: int, size: int) -> np.ndarray:
+        """Independently scrambled Sobol sets of `size` points, one after another."""
+        sets = [
+            qmc.Sobol(self.dimension + 1, rng=generator).random(size) for _ in range(replicates)
+        ]
+        uniform = np.vstack(sets) + 2.0**-31  # the middle of each cell, so never 0 or 1
+        # The first coordinate picks a component, then Gaussian or tail, then the tail's radius.
+        edges = np.cumsum(self.shares)
+        labels = np.minimum(np.searchsorted(edges, uniform[:, 0]), len(edges) - 1)
+        within = np.maximum((edges[labels] - uniform[:, 0]) / self.shares[labels], 1e-12)
+        tail = within < _TAIL_SHARE
+        local = special.ndtri(uniform[:, 1:])
+        gamma = special.gammaincinv(_TAIL_FREEDOM / 2, within[tail] / _TAIL_SHARE)
+        local[tail] *= np.sqrt(_TAIL_FREEDOM / (2 * gamma))[:, None]
+        points = np.empty_like(local)
+        for label, (mean, factor) in enumerate(zip(self.means, self.factors)):
+            points[labels == label] = mean + local[labels == label] @ factor.T
+        return points
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        radii, offsets = self._radii(points)
+        size, nu = self.dimension, _TAIL_FREEDOM
+        gaussian = math.log(1 - _TAIL_SHARE) - (radii + size * math.log(2 * math.pi)) / 2
+        constant = (
+            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size * math.log(nu * math.pi) / 2
+        )
+        tail = math.log(_TAIL_SHARE) + constant - (nu + size) / 2 * np.log1p(radii / nu)
+        return log_sum(offsets + np.logaddexp(gaussian, tail), axis=0)
+
+    def _radii(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Squared Mahalanobis distances as (components, points), and log(share / volume)."""
+        radii = [
+            np.sum(((points - mean) @ inverse.T) ** 2, axis=1)
+            for mean, inverse in zip(self.means, np.linalg.inv(self.factors))
+        ]
+        return np.array(radii), (np.log(self.shares) - np.linalg.slogdet(self.factors)[1])[:, None]
+
+    def split(self, generator: np.random.Generator) -> "Mixture":
+        """Twice the components, in pairs that `refitted` can pull apart."""
+        directions = generator.standard_normal(self.means.shape)
+        directions /= 2 * np.linalg.norm(directions, axis=1, keepdims=True)
+        offsets = np.einsum("kij,kj->ki", self.factors, directions)
+        left, right = (dataclasses.replace(self, means=self.means + s * offsets) for s in (-1, 1))
+        return left.blended(right, 0.5)
+
+    def refitted(self, points: np.ndarray, log_weights: np.ndarray) -> "Mixture":
+        """Expectation-maximisation on weighted points, tempered until enough of them count."""
+        wanted = min(np.isfinite(log_weights).sum() / 8, 20 * self.dimension)
+        for _ in range(100):
+            if effective_size(log_weights) >= wanted:
+                break
+            log_weights = 0.7 * log_weights
+        weights, mixture = np.exp(normalised(log_weights)), self
+        for _ in range(1 if len(self.shares) == 1 else 20):
+            radii, offsets = mixture._radii(points)
+            members = weights * np.exp(normalised((offsets - radii / 2).T).T)
+            fits = [self._fit_component(k, points, row) for k, row in enumerate(members)]
+            shares = members.sum(axis=1) + 0.01 / len(members)
+            mixture = Mixture(shares / shares.sum(), *map(np.array, zip(*fits)))
+        return mixture
+
+    def _fit_component(
+        self, k: int, points: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Weighted moments, shrunk towards the component's own while the points are few."""
+        if weights.sum() < 1e-9:
+            return self.means[k], self.factors[k]
+        weights = weights / weights.sum()
+        trust = 1 / (1 + (self.dimension + 2) * np.sum(weights**2))
+        local = (points - self.means[k]) @ np.linalg.inv(self.factors[k]).T
+        shift = trust * (weights @ local)
+        scatter = ((local - shift).T * weights) @ (local - shift)
+        root = np.linalg.cholesky(trust * scatter + (1 - trust) * np.eye(self.dimension))
+        return self.means[k] + self.factors[k] @ shift, self.factors[k] @ root

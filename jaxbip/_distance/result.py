@@ -1,0 +1,79 @@
+"""A distance, and the rule that decides whether it is resolved."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from scipy import special
+
+FLOOR_MARGIN = 5  # a floor is this many times the error that it stands for
+
+
+class Estimate(NamedTuple):
+    """A signed estimate of d^2, with its Monte Carlo variance on `freedom` degrees of freedom."""
+
+    squared: float
+    variance: float
+    freedom: float
+
+    def with_variance(self, variance: float, freedom: float) -> "Estimate":
+        """Add an independent error, combining degrees of freedom by Satterthwaite's rule."""
+        total = self.variance + variance
+        if total > 0:
+            freedom = 1 / (
+                (self.variance / total) ** 2 / self.freedom + (variance / total) ** 2 / freedom
+            )
+        return Estimate(self.squared, total, freedom)
+
+    @property
+    def relative_error(self) -> float:
+        """Of d."""
+        return math.sqrt(self.variance) / (2 * self.squared) if self.squared > 0 else math.inf
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Distance:
+    """A Hellinger distance d, where d^2 = (1/2) int (sqrt p - sqrt q)^2 lies in [0, 1].
+
+    Attributes:
+        distance: the estimate; if not `resolved`, an upper limit.
+        stderr: its standard error.
+        interval: a 95% interval.
+        resolved: whether d stands clear of rounding, solver and Monte Carlo error.
+        method: "gaussian", "qmc", "importance" or "draws".
+        failures: evaluations at which a model failed.
+    """
+
+    distance: float
+    stderr: float
+    interval: tuple[float, float]
+    resolved: bool
+    method: str
+    failures: int
+
+    def __repr__(self) -> str:
+        return f"Hellinger distance {format_distance(self.distance, self.stderr, self.resolved)} ({self.method})"
+
+
+def format_distance(distance: float, stderr: float, resolved: bool) -> str:
+    return f"{distance:.3e} +- {stderr:.1e}" if resolved else f"unresolved, <= {distance:.1e}"
+
+
+def resolve(estimate: Estimate, floor: float, method: str, failures: int) -> Distance:
+    """Judge an estimate against its own error and against `floor`, from rounding and solvers."""
+    squared, error = min(max(estimate.squared, 0.0), 1.0), math.sqrt(estimate.variance)
+    reach = float(special.stdtrit(estimate.freedom, 0.975)) * error
+    distance, high = math.sqrt(squared), math.sqrt(squared + reach)
+    if squared <= reach or distance <= floor:
+        limit = min(1.0, high + floor)
+        return Distance(limit, limit / 2, (0.0, limit), False, method, failures)
+    slack = floor / FLOOR_MARGIN
+    interval = (max(0.0, math.sqrt(squared - reach) - slack), min(1.0, high + slack))
+    return Distance(
+        distance, math.hypot(error / (2 * distance), slack), interval, True, method, failures
+    )
+
+
+def unknown(method: str, failures: int) -> Distance:
+    """For an estimate that cannot be trusted at all."""
+    return Distance(1.0, 0.5, (0.0, 1.0), False, method, failures)

@@ -1,0 +1,1 @@
+"""Forward models: linear maps and ODEs."""

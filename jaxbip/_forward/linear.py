@@ -1,0 +1,59 @@
+"""Linear forward models."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import scipy.sparse
+from jax.experimental import sparse
+
+from .._core.functions import Function
+from .._core.inputs import PyTree, as_count, as_finite, as_floats, on_device
+from .._model.forward import ForwardModel, as_prediction
+
+
+class Linear(ForwardModel):
+    """G(u) = A u, with u flattened in row-major order (a dict: by sorted name).
+
+    Args:
+        matrix: A, dense or sparse (SciPy or JAX); or a linear JAX function of u.
+        shape: (outputs, unknowns), required for a function.
+    """
+
+    operator: Any
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, matrix: Any, shape: tuple[int, int] | None = None):
+        if callable(matrix):
+            if not isinstance(shape, tuple | list) or len(shape) != 2:
+                raise ValueError(f"shape must be (outputs, unknowns) for a function, got {shape}")
+            self.operator = Function(matrix, "matrix")
+            self.shape = tuple(as_count(length, "shape") for length in shape)
+            return
+        if scipy.sparse.issparse(matrix):
+            matrix = sparse.BCOO.from_scipy_sparse(matrix.astype(float))
+        if isinstance(matrix, sparse.BCOO | sparse.BCSR):
+            as_finite(matrix.data, "matrix")
+            self.operator = matrix
+        else:
+            self.operator = on_device(as_finite(matrix, "matrix"))
+        self.shape = tuple(self.operator.shape)
+        if len(self.shape) != 2 or (shape is not None and tuple(shape) != self.shape):
+            raise ValueError(
+                f"matrix must have shape {shape or '(outputs, unknowns)'}, got {self.shape}"
+            )
+
+    def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
+        parts = [u[name] for name in sorted(u)] if isinstance(u, dict) else [u]
+        flat = jnp.concatenate([jnp.ravel(as_floats(part, "u")) for part in parts])
+        outputs, unknowns = self.shape
+        if flat.size != unknowns:
+            raise ValueError(f"Linear has {unknowns} columns, but u has {flat.size} entries")
+        if not isinstance(self.operator, Function):
+            with jax.default_matmul_precision("highest"):
+                return self.operator @ flat, False
+        prediction = as_prediction(self.operator(u), "Linear's function")
+        if prediction.size != outputs:
+            raise ValueError(f"shape promises {outputs} outputs, got {prediction.size}")
+        return prediction, False

@@ -1,0 +1,1 @@
+"""Markov chain transitions, their driver and diagnostics."""

@@ -1,0 +1,36 @@
+"""Rank-normalised R-hat and effective sample size (Vehtari et al., 2021).
+
+Both take arrays of shape (chain, draw, ...) and split each chain in two.
+"""
+
+import numpy as np
+from numpyro import diagnostics
+from scipy import special, stats
+
+
+def r_hat(draws: np.ndarray) -> np.ndarray:
+    """The larger of the R-hats of the ranks and of the ranks of |draw - median|."""
+    halves = _halves(draws)
+    folded = np.abs(halves - np.median(halves, axis=(0, 1)))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.maximum(*(diagnostics.gelman_rubin(_normal_scores(x)) for x in (halves, folded)))
+
+
+def bulk_ess(draws: np.ndarray) -> np.ndarray:
+    """The effective sample size of the ranks; zero for a quantity that never moved."""
+    scores = _normal_scores(_halves(draws))
+    total = scores.shape[0] * scores.shape[1]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        time = total / np.asarray(diagnostics.effective_sample_size(scores))
+    return np.nan_to_num(total / np.maximum(time, 1 / np.log10(total)))
+
+
+def _halves(draws: np.ndarray) -> np.ndarray:
+    half = draws.shape[1] // 2
+    return np.concatenate([draws[:, :half], draws[:, -half:]])
+
+
+def _normal_scores(draws: np.ndarray) -> np.ndarray:
+    pooled = draws.reshape(-1, *draws.shape[2:])
+    ranks = stats.rankdata(pooled, axis=0).reshape(draws.shape)
+    return special.ndtri((ranks - 3 / 8) / (len(pooled) + 1 / 4))

@@ -1,0 +1,1 @@
+"""Priors, noise, likelihoods, and the problems made from them."""

@@ -1,0 +1,74 @@
+"""What a likelihood needs from a forward model."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.functions import Function
+from .._core.inputs import PyTree
+
+
+class OutOfSteps(RuntimeError):
+    """A solver gave up where the posterior may have mass."""
+
+    def __init__(self, where: str):
+        super().__init__(
+            f"the ODE solver ran out of steps {where}. If the system is stiff, pass "
+            "solver='kvaerno5' to ODE; otherwise raise its max_steps or narrow the prior"
+        )
+
+
+class ForwardModel(eqx.Module):
+    """A map G from u to a prediction."""
+
+    @abc.abstractmethod
+    def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
+        """G(u), not finite where the model fails, and whether a solver ran out of steps."""
+
+    def __call__(self, u: PyTree) -> jax.Array:
+        return self.solve(u)[0]
+
+
+class AdaptiveModel(ForwardModel):
+    """A forward model that is exact only up to a tolerance and within a budget of steps."""
+
+    @property
+    @abc.abstractmethod
+    def tolerance(self) -> float:
+        """The relative tolerance."""
+
+    @abc.abstractmethod
+    def with_tolerance(self, factor: float) -> Self:
+        """The model with its tolerances multiplied by `factor`."""
+
+    @abc.abstractmethod
+    def with_more_steps(self) -> Self | None:
+        """The model with a larger budget, or None if it has the largest worth trying."""
+
+    @property
+    @abc.abstractmethod
+    def has_small_budget(self) -> bool:
+        """Whether ordinary problems could exhaust the budget."""
+
+    @abc.abstractmethod
+    def on_grid(self, steps: int) -> ForwardModel:
+        """An independent fixed-step solution to check this one against."""
+
+
+class FunctionModel(ForwardModel):
+    """A user's function of u, with any further arguments fixed."""
+
+    function: Function
+    arguments: tuple[Any, ...] = ()
+
+    def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
+        return as_prediction(self.function(u, *self.arguments), "forward"), False
+
+
+def as_prediction(value: Any, name: str) -> jax.Array:
+    if isinstance(value, dict) or value is None or jnp.iscomplexobj(jnp.asarray(value)):
+        raise ValueError(f"{name} must return one array of real numbers, got {value!r}")
+    return jnp.asarray(value, float)

@@ -1,0 +1,119 @@
+"""The marginal likelihood L_M = E exp(-Phi_N), estimated from fixed realisations."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import row_count
+from .._core.derivatives import guarded
+from .._core.inputs import PyTree
+from .law import Realisations
+from .likelihood import Likelihood
+
+_GROUPS = 32
+_FEWEST_EFFECTIVE = 10
+_SLAB_ENTRIES = 2**21
+
+
+class MarginalLikelihood(Likelihood):
+    """Phi_M = -log mean_m exp(-Phi_m)."""
+
+    realisations: Realisations
+    noises: PyTree
+    count: int = eqx.field(static=True)
+
+    def potential(self, u: PyTree) -> jax.Array:
+        law, exact = self.realisations.law, self.realisations.exact
+
+        def term(noise: PyTree) -> jax.Array:
+            return guarded(lambda u: law.likelihood(exact, noise).potential(u), u)
+
+        return math.log(self.count) - jax.nn.logsumexp(-jax.vmap(term)(self.noises))
+
+    @property
+    def constant(self) -> Any:
+        first = jax.tree.map(lambda leaf: leaf[0], self.noises)
+        return self.realisations.law.likelihood(self.realisations.exact, first).constant
+
+    def sums(self, points: PyTree) -> "LikelihoodSums":
+        sums = LikelihoodSums(self.realisations, self.count, points)
+        for _ in sums.accumulate():
+            pass
+        return sums
+
+
+class LikelihoodSums:
+    """Log-sums of L_m over independent groups of realisations, at each point.
+
+    Leaving out one group at a time shows the Monte Carlo error of a marginal posterior.
+    """
+
+    def __init__(self, realisations: Realisations, count: int, points: PyTree):
+        self.realisations, self.count, self.points = realisations, count, points
+        self.group_of = np.arange(count) // (1 + realisations.paired) % _GROUPS
+        self.sizes = np.bincount(self.group_of)
+        self.log_sums = np.full((len(self.sizes), row_count(points)), -np.inf)
+        self.log_squares = np.full(row_count(points), -np.inf)
+        self.failures = 0
+
+    def accumulate(self, bar: Any = None) -> Iterator[np.ndarray]:
+        """Add up all realisations, yielding their log-likelihoods a bounded slab at a time."""
+        height = max(16, _SLAB_ENTRIES // row_count(self.points) // 16 * 16)
+        for top in range(0, self.count, height):
+            numbers = np.arange(top, min(top + height, self.count))
+            slab = -self.realisations.table(numbers, self.points, bar).astype(float)
+            self.failures += int(np.sum(~np.isfinite(slab)))
+            for group in np.unique(self.group_of[numbers]):
+                members = log_sum(slab[self.group_of[numbers] == group], axis=0)
+                self.log_sums[group] = np.logaddexp(self.log_sums[group], members)
+            self.log_squares = np.logaddexp(self.log_squares, log_sum(2 * slab, axis=0))
+            yield slab
+
+    @property
+    def log_mean(self) -> np.ndarray:
+        return log_sum(self.log_sums, axis=0) - math.log(self.count)
+
+    def reweighted_without_each_group(self, log_weights: np.ndarray) -> np.ndarray:
+        """The marginal posterior's `log_weights` with each group left out, as (groups, points)."""
+        total = log_sum(self.log_sums, axis=0)
+        nothing = np.full((1, len(total)), -np.inf)
+        before = np.logaddexp.accumulate(np.vstack([nothing, self.log_sums[:-1]]))
+        after = np.logaddexp.accumulate(np.vstack([nothing, self.log_sums[:0:-1]]))[::-1]
+        return log_weights + np.logaddexp(before, after) - np.where(np.isfinite(total), total, 0)
+
+    def effective_realisations(self, weights: np.ndarray) -> float:
+        """(sum L_m)^2 / sum L_m^2, averaged harmonically under the posterior `weights`."""
+        live = (weights > 0) & np.isfinite(self.log_squares)
+        share = np.exp(self.log_squares[live] - 2 * log_sum(self.log_sums[:, live], axis=0))
+        return float(weights[live].sum() / (weights[live] @ share)) if live.any() else 0.0
+
+    def has_enough(self, weights: np.ndarray) -> bool:
+        fewest = min(_FEWEST_EFFECTIVE, self.count / 2)
+        return len(self.sizes) > 1 and self.effective_realisations(weights) >= fewest
+
+    def require_enough(self, weights: np.ndarray) -> None:
+        if not self.has_enough(weights):
+            raise RuntimeError(
+                f"about {self.effective_realisations(weights):.1f} of the {self.count} "
+                "realisations carry the marginal likelihood, too few to trust it; use more "
+                "realisations or a finer approximation"
+            )
+
+
+def log_sum(terms: np.ndarray, axis: int = -1, keepdims: bool = False) -> np.ndarray:
+    """log sum exp, several times faster than SciPy's on large tables."""
+    peak = np.max(terms, axis=axis, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    with np.errstate(divide="ignore"):
+        total = peak + np.log(np.sum(np.exp(terms - peak), axis=axis, keepdims=True))
+    return total if keepdims else np.squeeze(total, axis)
+
+
+@eqx.filter_jit
+def marginal_likelihood(realisations: Realisations, count: int) -> MarginalLikelihood:
+    return MarginalLikelihood(realisations, jax.vmap(realisations.noise)(jnp.arange(count)), count)

@@ -1,0 +1,258 @@
+"""Priors as bijections from white coordinates w to the unknown u."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import transforms
+
+from .._batch.engine import map_chunks, vectorised
+from .._core.inputs import PyTree, Shape, as_floats, as_key, is_traced, on_device, squeezed
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
+_GAUSSIAN = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+
+
+class _Block(eqx.Module):
+    """One NumPyro distribution and its bijection from white coordinates."""
+
+    distribution: Any
+    shape: Shape = eqx.field(static=True)
+    white_shape: Shape = eqx.field(static=True)
+
+    def __init__(self, distribution: Any, name: str):
+        if not isinstance(distribution, dist.Distribution):
+            raise ValueError(
+                f"{name} must be a NumPyro distribution or a dict of them, "
+                f"got {type(distribution).__name__}"
+            )
+        if distribution.support.is_discrete:
+            raise ValueError(f"{name} must be continuous, got {type(distribution).__name__}")
+        self.distribution = jax.tree.map(
+            lambda leaf: on_device(as_floats(leaf, name)), distribution
+        )
+        self.shape = tuple(distribution.shape())
+        self.white_shape = tuple(dist.biject_to(distribution.support).inverse_shape(self.shape))
+
+    @property
+    def core(self) -> Any:
+        core = self.distribution
+        while isinstance(core, _WRAPPERS):
+            core = core.base_dist
+        return core
+
+    @property
+    def is_gaussian(self) -> bool:
+        return type(self.core) in _GAUSSIAN
+
+    @property
+    def is_white(self) -> bool:
+        """Whether w is exactly standard normal."""
+        return self.is_gaussian or type(self.core) is dist.LogNormal
+
+    def _bijection(self) -> Any:
+        core = self.core
+        if type(core) is dist.LogNormal:
+            parts = [transforms.AffineTransform(core.loc, core.scale), transforms.ExpTransform()]
+            return transforms.ComposeTransform(parts)
+        if self.is_gaussian and core.event_shape:
+            return _Correlate(core.loc, core.scale_tril)
+        if type(core) in (dist.Cauchy, dist.StudentT):
+            # sinh turns polynomial tails into exponential ones, which samplers can reach.
+            parts = [_Sinh(), transforms.AffineTransform(core.loc, core.scale)]
+            return transforms.ComposeTransform(parts)
+        if type(core) in (dist.Normal, dist.Laplace, dist.Logistic, dist.Gumbel):
+            return transforms.AffineTransform(core.loc, core.scale)
+        return dist.biject_to(self.distribution.support)
+
+    def to_u(self, w: jax.Array) -> jax.Array:
+        return self._bijection()(w.reshape(self.white_shape))
+
+    def to_white(self, u: jax.Array) -> jax.Array:
+        w = self._bijection().inv(u).reshape(-1)
+        return jnp.where(jnp.all(self.distribution.support(u)), w, jnp.nan)
+
+    def log_jacobian(self, w: jax.Array) -> jax.Array:
+        terms = self._bijection().log_abs_det_jacobian(w.reshape(self.white_shape), self.to_u(w))
+        return jnp.sum(terms)
+
+    def log_prob(self, u: jax.Array) -> jax.Array:
+        inside = jnp.all(self.distribution.support(u))
+        return jnp.where(inside, jnp.sum(self.distribution.log_prob(u)), -jnp.inf)
+
+    def white_log_density(self, w: jax.Array) -> jax.Array:
+        if self.is_white:
+            return -0.5 * (jnp.sum(w**2) + w.size * math.log(2 * math.pi))
+        return self.log_prob(self.to_u(w)) + self.log_jacobian(w)
+
+
+class _Sinh(transforms.ParameterFreeTransform):
+    def __call__(self, x: Any) -> Any:
+        return jnp.sinh(x)
+
+    def _inverse(self, y: Any) -> Any:
+        return jnp.arcsinh(y)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        return jnp.logaddexp(x, -x) - math.log(2)
+
+
+class _Correlate:
+    """x -> mean + factor @ x; NumPyro's own version takes no batch of factors."""
+
+    def __init__(self, mean: jax.Array, factor: jax.Array):
+        self.mean, self.factor = mean, factor
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.mean + jnp.einsum("...ij,...j->...i", self.factor, x, precision="highest")
+
+    def inv(self, y: jax.Array) -> jax.Array:
+        factor = jnp.broadcast_to(self.factor, y.shape + y.shape[-1:])
+        return jax.scipy.linalg.solve_triangular(factor, (y - self.mean)[..., None], lower=True)
+
+    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(jnp.log(jnp.diagonal(self.factor, axis1=-2, axis2=-1)), x.shape)
+
+
+class Prior(eqx.Module):
+    """A prior on u, an array or a dict of arrays, with flat, unconstrained white coordinates w.
+
+    For normal and log-normal distributions w is N(0, I). For others its density is
+    `white_log_density`. The blocks of a dict stand in w in the order of their sorted names.
+    """
+
+    blocks: Any
+
+    def __init__(self, prior: Any):
+        if isinstance(prior, Prior):
+            self.blocks = prior.blocks
+        elif isinstance(prior, Mapping):
+            if not prior or not all(isinstance(name, str) for name in prior):
+                raise ValueError(f"prior must have strings as its keys, got {list(prior)}")
+            self.blocks = {name: _Block(prior[name], f"prior[{name!r}]") for name in sorted(prior)}
+        else:
+            self.blocks = _Block(prior, "prior")
+
+    def named(self, tree: PyTree) -> dict[str, Any]:
+        """A value shaped like u as a dict; a lone array is called "u"."""
+        return dict(tree) if isinstance(self.blocks, dict) else {"u": tree}
+
+    def _map(self, function: Any, *trees: PyTree) -> PyTree:
+        if isinstance(self.blocks, dict):
+            return {
+                name: function(block, *(tree[name] for tree in trees))
+                for name, block in self.blocks.items()
+            }
+        return function(self.blocks, *trees)
+
+    def _split(self, w: jax.Array) -> PyTree:
+        if jnp.shape(w) != (self.dimension,):
+            raise ValueError(f"w must have shape ({self.dimension},), got {jnp.shape(w)}")
+        pieces = iter(jnp.split(w, np.cumsum(self._sizes)[:-1]))
+        return self._map(lambda block: next(pieces))
+
+    @property
+    def _list(self) -> list[_Block]:
+        return list(self.named(self.blocks).values())
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [math.prod(block.white_shape) for block in self._list]
+
+    @property
+    def dimension(self) -> int:
+        return sum(self._sizes)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return all(block.is_gaussian for block in self._list)
+
+    @property
+    def distributions(self) -> PyTree:
+        return self._map(lambda block: block.distribution)
+
+    @property
+    def template(self) -> PyTree:
+        """The shapes of u."""
+        return self._map(lambda block: jax.ShapeDtypeStruct(block.shape, jnp.result_type(float)))
+
+    def to_u(self, w: jax.Array) -> PyTree:
+        return self._map(_Block.to_u, self._split(w))
+
+    def to_white(self, u: PyTree) -> jax.Array:
+        """The inverse of `to_u`; NaN outside the support."""
+        return jnp.concatenate(jax.tree.leaves(self._map(_Block.to_white, self.as_point(u))))
+
+    def log_jacobian(self, w: jax.Array) -> jax.Array:
+        """log |det du/dw|."""
+        return sum(jax.tree.leaves(self._map(_Block.log_jacobian, self._split(w))))
+
+    def white_log_density(self, w: jax.Array) -> jax.Array:
+        return sum(jax.tree.leaves(self._map(_Block.white_log_density, self._split(w))))
+
+    def log_prob(self, u: PyTree) -> jax.Array:
+        return sum(jax.tree.leaves(self._map(_Block.log_prob, self.as_point(u))))
+
+    def sample(self, key: Any, shape: Shape = ()) -> PyTree:
+        keys = iter(jax.random.split(as_key(key), len(self._list)))
+        return self._map(lambda block: block.distribution.sample(next(keys), shape))
+
+    def white_draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """Prior draws of w on the host. Blocks that cannot be sampled get standard normals."""
+        columns = []
+        for block, size in zip(self._list, self._sizes):
+            draws = generator.standard_normal((count, size))
+            if not block.is_white:
+                sampled = np.asarray(_white_draws(block, generator.integers(2**31), count))
+                draws = np.where(np.isfinite(sampled), sampled, draws)
+            columns.append(draws)
+        return np.hstack(columns)
+
+    def to_u_rows(self, points: np.ndarray) -> PyTree:
+        """`to_u` for each row, on the host."""
+        return map_chunks(
+            vectorised(Prior.to_u), self, points, min(1024, 1 + 2**20 // self.dimension)
+        )
+
+    def as_point(self, u: Any) -> PyTree:
+        return self._conform(u, "u", batched=False)
+
+    def as_points(self, points: Any) -> PyTree:
+        """Values of u stacked along a first axis."""
+        points = self._conform(points, "points", batched=True)
+        counts = {len(leaf) for leaf in jax.tree.leaves(points)}
+        if len(counts) > 1 or 0 in counts:
+            raise ValueError(f"points needs one positive length throughout, got {sorted(counts)}")
+        return points
+
+    def _conform(self, value: Any, name: str, batched: bool) -> PyTree:
+        if isinstance(self.blocks, dict):
+            names = sorted(value.keys()) if hasattr(value, "keys") else type(value).__name__
+            if names != list(self.blocks):
+                raise ValueError(f"{name} must be a dict of {list(self.blocks)}, got {names}")
+
+        def conform(block: _Block, leaf: Any) -> Any:
+            ready = isinstance(leaf, jax.Array) and leaf.dtype.kind == "f"
+            array = leaf if ready else as_floats(leaf, name)
+            lead = array.shape[:1] if batched else ()
+            if len(lead) != batched or squeezed(array.shape[batched:]) != squeezed(block.shape):
+                wanted = ("count", *block.shape) if batched else block.shape
+                raise ValueError(f"{name} must have shape {wanted}, got {array.shape}")
+            array = array if is_traced(array) or not batched else np.asarray(array)
+            return array.reshape(lead + block.shape).astype(jnp.result_type(float))
+
+        return self._map(conform, value)
+
+
+@eqx.filter_jit
+def _white_draws(block: _Block, seed: Any, count: int) -> jax.Array:
+    try:
+        draws = block.distribution.sample(jax.random.key(seed), (count,))
+    except NotImplementedError:  # improper priors
+        return jnp.array(jnp.nan)
+    return jax.vmap(block.to_white)(draws)

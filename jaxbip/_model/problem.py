@@ -1,0 +1,157 @@
+"""A prior and a potential."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro
+
+from .._core.derivatives import guarded
+from .._core.functions import Function
+from .._core.inputs import PyTree
+from .forward import AdaptiveModel, ForwardModel, FunctionModel
+from .gaussian_noise import GaussianNoise, GaussianObservations
+from .likelihood import BarePotential, DataLikelihood, Likelihood
+from .observations import DistributionObservations
+from .prior import Prior
+
+
+class InverseProblem(eqx.Module):
+    """The posterior with density exp(-Phi(u)) / Z relative to the prior. An immutable pytree.
+
+    Give either `forward`, `data` and `noise`, or a bare `potential`.
+
+    Args:
+        prior: a continuous NumPyro distribution, or a dict of them; then u is a dict.
+        forward: a JAX function of u, a `Linear` or an `ODE`.
+        data: shaped like `forward(u)`, with NaN for missing entries.
+        noise: a `GaussianNoise`, or a function `(prediction, u) -> NumPyro distribution`.
+        potential: Phi as a JAX function of u.
+    """
+
+    prior: Prior
+    likelihood: Likelihood
+
+    def __init__(
+        self,
+        prior: Any,
+        forward: Any = None,
+        data: Any = None,
+        noise: Any = None,
+        *,
+        potential: Any = None,
+    ):
+        self.prior = Prior(prior)
+        parts = {"forward": forward, "data": data, "noise": noise, "potential": potential}
+        given = [name for name, part in parts.items() if part is not None]
+        if given not in (["forward", "data", "noise"], ["potential"]):
+            raise ValueError(
+                f"InverseProblem needs forward, data and noise, or potential alone; got {given}"
+            )
+        u = self.prior.template
+        if potential is not None:
+            self.likelihood = BarePotential(Function(potential, "potential"))
+            jax.eval_shape(self.likelihood.potential, u)
+            return
+        if not isinstance(forward, ForwardModel):
+            forward = FunctionModel(Function(forward, "forward"))
+        prediction = jax.eval_shape(lambda u: forward.solve(u)[0], u)
+        kind = (
+            GaussianObservations if isinstance(noise, GaussianNoise) else DistributionObservations
+        )
+        self.likelihood = DataLikelihood(forward, kind(data, noise, prediction, u))
+
+    @property
+    def forward(self) -> Any:
+        """The forward model, callable as `forward(u)`; None for a bare potential."""
+        return getattr(self.likelihood, "forward", None)
+
+    @property
+    def data(self) -> jax.Array | None:
+        likelihood = self.likelihood
+        return likelihood.observations.data if isinstance(likelihood, DataLikelihood) else None
+
+    @property
+    def noise(self) -> Any:
+        return getattr(getattr(self.likelihood, "observations", None), "noise", None)
+
+    def potential(self, u: PyTree) -> jax.Array:
+        """Phi(u), the negative log-likelihood up to a constant in u.
+
+        Under fixed Gaussian noise it is |Gamma^(-1/2) (y - G(u))|^2 / 2. It is +inf where the
+        model blows up or a parameter of the noise is invalid, and NaN where an ODE solver ran
+        out of steps. In both cases its gradient is zero.
+        """
+        return _potential(self.likelihood, self.prior.as_point(u))
+
+    def log_likelihood(self, u: PyTree) -> jax.Array:
+        """log p(y | u), with its normaliser."""
+        return -self.potential(u) - self.likelihood.constant
+
+    def log_density(self, u: PyTree) -> jax.Array:
+        """The unnormalised log posterior density of u: log prior(u) - Phi(u)."""
+        return _log_density(self, self.prior.as_point(u))
+
+    def white_log_density(self, w: jax.Array) -> jax.Array:
+        """The unnormalised log posterior density of the flat, unconstrained white coordinates.
+
+        This is the target to hand to other samplers; `prior.to_u` maps their draws to u.
+        """
+        return _white_log_density(self, jnp.asarray(w, float))
+
+    def numpyro_model(self) -> Callable[[], PyTree]:
+        """A NumPyro model without arguments. Its sites have the prior's names, or "u"."""
+
+        def model() -> PyTree:
+            laws = self.prior.named(self.prior.distributions)
+            sites = {name: numpyro.sample(name, law.to_event()) for name, law in laws.items()}
+            u = sites if isinstance(self.prior.blocks, dict) else sites["u"]
+            numpyro.factor("log_likelihood", self.log_likelihood(u))
+            return u
+
+        return model
+
+    def with_likelihood(self, likelihood: Likelihood) -> Self:
+        return eqx.tree_at(lambda problem: problem.likelihood, self, likelihood)
+
+    def with_forward(self, forward: ForwardModel) -> Self:
+        return eqx.tree_at(lambda problem: problem.likelihood.forward, self, forward)
+
+    def with_tolerance(self, factor: float) -> Self:
+        """The problem with its solver's tolerances, if it has any, multiplied by `factor`."""
+        if isinstance(self.forward, AdaptiveModel):
+            return self.with_forward(self.forward.with_tolerance(factor))
+        return self
+
+
+def check_problem(problem: Any, name: str = "problem") -> None:
+    if not isinstance(problem, InverseProblem):
+        hint = "; use its .draw(key) or .marginal(...)" if hasattr(problem, "marginal") else ""
+        raise ValueError(f"{name} must be an InverseProblem, got {type(problem).__name__}{hint}")
+
+
+def white_potential(problem: InverseProblem, w: jax.Array) -> jax.Array:
+    return problem.likelihood.potential(problem.prior.to_u(w))
+
+
+@jax.jit
+def _potential(likelihood: Likelihood, u: PyTree) -> jax.Array:
+    return guarded(lambda u: likelihood.potential(u), u)
+
+
+def _posterior(log_prior: jax.Array, potential: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(log_prior), log_prior - potential, -jnp.inf)
+
+
+@jax.jit
+def _log_density(problem: InverseProblem, u: PyTree) -> jax.Array:
+    prior, likelihood = problem.prior, problem.likelihood
+    return guarded(lambda u: _posterior(prior.log_prob(u), likelihood.potential(u)), u)
+
+
+@jax.jit
+def _white_log_density(problem: InverseProblem, w: jax.Array) -> jax.Array:
+    prior = problem.prior
+    return guarded(lambda w: _posterior(prior.white_log_density(w), white_potential(problem, w)), w)

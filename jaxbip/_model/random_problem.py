@@ -1,0 +1,106 @@
+"""A law over inverse problems, together with the exact one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import row_count
+from .._batch.memory import require_memory
+from .._batch.workers import progress_bar
+from .._core.functions import Function
+from .._core.inputs import PyTree, as_count, as_key, is_traced, on_device, tree_size
+from .law import Law, RandomForward, RandomPotential, Realisations
+from .likelihood import Likelihood
+from .marginal import marginal_likelihood
+from .problem import InverseProblem, check_problem
+
+
+class RandomProblem(eqx.Module):
+    """An exact problem and a random approximation Phi_N of its potential.
+
+    `randomise_solver` makes one. For your own, give one of the two functions. One key is one
+    realisation, which must serve every u.
+
+    Args:
+        exact: the `InverseProblem` that is approximated.
+        forward: `G_N(u, key)`, used with the data and noise of `exact`.
+        potential: `Phi_N(u, key)`.
+    """
+
+    exact: InverseProblem
+    law: Law
+
+    def __init__(
+        self,
+        exact: InverseProblem,
+        forward: Callable[[PyTree, jax.Array], Any] | None = None,
+        *,
+        potential: Callable[[PyTree, jax.Array], Any] | None = None,
+    ):
+        check_problem(exact, "exact")
+        self.exact = exact
+        if potential is not None and forward is None:
+            self.law = RandomPotential(Function(potential, "potential"))
+        elif forward is None or potential is not None:
+            raise ValueError("RandomProblem needs either forward or potential, got both or neither")
+        elif exact.forward is None:
+            raise ValueError("forward needs an exact problem with data, got a bare potential")
+        else:
+            self.law = RandomForward(Function(forward, "forward"))
+        jax.eval_shape(lambda u: self.draw(0).likelihood.potential(u), exact.prior.template)
+
+    def draw(self, key: Any) -> InverseProblem:
+        """One sample posterior, proportional to exp(-Phi_N) times the prior."""
+        return _draw(self, as_key(key))
+
+    def marginal(self, key: Any, realisations: int) -> InverseProblem:
+        """The marginal posterior, proportional to E exp(-Phi_N) times the prior.
+
+        The mean is over a fixed set of realisations, in antithetic pairs where the law has them.
+        """
+        count = as_count(realisations, "realisations")
+        numbered = self.realisations(key, paired=self.law.symmetric)
+        noise = jax.eval_shape(Realisations.noise, numbered, 0)
+        require_memory(count * tree_size(noise), f"the noise of {count} realisations")
+        return self.exact.with_likelihood(marginal_likelihood(numbered, count))
+
+    def potentials(
+        self, key: Any, points: PyTree, realisations: int, *, progress: bool | None = None
+    ) -> jax.Array:
+        """Phi_N as a (realisations, points) array. Row m belongs to `draw(fold_in(key, m))`.
+
+        `points` holds values of u along a first axis. The work runs in chunks on all cores;
+        inside `jit`, `vmap` or `grad` it runs a realisation at a time instead.
+        """
+        count = as_count(realisations, "realisations")
+        points = self.exact.prior.as_points(points)
+        numbered = self.realisations(key, paired=False)
+        if is_traced(self, numbered.key, points, _any_array()):
+            return jax.lax.map(lambda m: self._row(numbered.key, m, points), jnp.arange(count))
+        require_memory(count * row_count(points), f"potentials for {count} realisations")
+        with progress_bar(count * row_count(points), "potentials", progress) as bar:
+            return on_device(numbered.table(np.arange(count), points, bar))
+
+    def realisations(self, key: Any, paired: bool) -> Realisations:
+        return Realisations(self.law, self.exact.likelihood, as_key(key), paired)
+
+    def _row(self, key: jax.Array, number: jax.Array, points: PyTree) -> jax.Array:
+        return jax.vmap(self.draw(jax.random.fold_in(key, number)).potential)(points)
+
+
+@jax.jit
+def _draw(random: RandomProblem, key: jax.Array) -> InverseProblem:
+    likelihood: Likelihood = random.law.likelihood(
+        random.exact.likelihood, random.law.realise(key, 1)
+    )
+    return random.exact.with_likelihood(likelihood)
+
+
+@jax.jit
+def _any_array() -> jax.Array:
+    """A tracer inside `jit`, even where every argument is concrete."""
+    return jnp.zeros(())

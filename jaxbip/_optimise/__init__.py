@@ -1,0 +1,1 @@
+"""Mode search, MAP estimates and the Laplace approximation."""

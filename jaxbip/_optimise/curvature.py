@@ -1,0 +1,96 @@
+"""A mode and the curvature around it."""
+
+import dataclasses
+
+import numpy as np
+
+from .._core.inputs import epsilon
+from .._model.forward import OutOfSteps
+from .descent import Descent, Landscape
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """A local minimum of the energy, in white coordinates.
+
+    `factor @ factor.T` is the inverse Hessian if `is_quadratic`. `spread` is `factor` with each
+    column rescaled to the posterior's real width, which differs at kinks, walls and plateaus.
+    """
+
+    point: np.ndarray
+    energy: float
+    factor: np.ndarray
+    spread: np.ndarray
+    converged: bool
+    is_quadratic: bool
+
+    @property
+    def log_mass(self) -> float:
+        return float(np.linalg.slogdet(self.spread)[1]) - self.energy
+
+    def contains(self, point: np.ndarray) -> bool:
+        return bool(np.linalg.norm(np.linalg.solve(self.spread, point - self.point)) < 1)
+
+    def draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        return self.point + generator.standard_normal((count, len(self.point))) @ self.spread.T
+
+
+def examine(landscape: Landscape, point: np.ndarray, polish: bool = True) -> Mode:
+    """Find the Hessian near `point`, and if `polish`, move to the minimum by Newton steps.
+
+    The Hessian comes from central differences of gradients, so models need only one derivative.
+    Each round differences along the axes of the last, until they whiten the Hessian; the step
+    is then a fixed share of the posterior's width, however ill-conditioned it is.
+    """
+    step, size = epsilon() ** 0.2, len(point)
+    factor = np.diag(landscape.scale)
+    for _ in range(8):
+        widths = np.linalg.norm(factor / landscape.scale[:, None], axis=0)
+        steps = step / np.maximum(widths / 10, 1)
+        offsets = (factor * steps).T
+        around = _evaluate(landscape, point + np.vstack([np.zeros(size), offsets, -offsets]))
+        energy, slopes = around.energy[0], around.gradient @ factor
+        hessian = (slopes[1 : size + 1] - slopes[size + 1 :]) / (2 * steps[:, None])
+        curvatures, axes = np.linalg.eigh(np.nan_to_num(hessian + hessian.T) / 2)
+        rotation = axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-4))
+        factor, slope = factor @ rotation, slopes[0] @ rotation
+        is_quadratic = bool(
+            np.all(np.abs(curvatures - 1) < 0.1) and np.isfinite(around.energy).all()
+        )
+        converged = bool(np.linalg.norm(slope) < step and curvatures[0] > -0.5)
+        if polish:
+            trials = point - np.outer(0.25 ** np.arange(4), factor @ slope)
+            energies = landscape.evaluate(trials).energy
+            lower = np.flatnonzero(energies <= energy + step**3)
+            if lower.size:
+                point, energy = trials[lower[0]], energies[lower[0]]
+        if is_quadratic and (converged or not polish):
+            break
+    spread = factor if landscape.of_u else _fit_widths(landscape, point, energy, factor)
+    return Mode(point, float(energy), factor, spread, converged, is_quadratic)
+
+
+def _fit_widths(
+    landscape: Landscape, point: np.ndarray, energy: float, axes: np.ndarray
+) -> np.ndarray:
+    """Rescale each axis until the energy rises by about 1/2 along it, on its gentler side."""
+    upper = np.full(len(point), np.inf)
+    lower, widths = np.zeros(len(point)), np.ones(len(point))
+    for _ in range(60):
+        offsets = (axes * widths).T
+        rises = _evaluate(landscape, point + np.vstack([offsets, -offsets])).energy - energy
+        rise = rises.reshape(2, -1).min(axis=0)
+        upper, lower = np.where(rise > 1.5, widths, upper), np.where(rise < 0.15, widths, lower)
+        off = ((rise > 1.5) | (rise < 0.15)) & (upper > 1.5 * lower)
+        if not off.any():
+            break
+        bisected = np.sqrt(np.maximum(lower, widths / 16) * np.minimum(upper, 4 * widths))
+        widths = np.where(off, bisected, widths)
+    return axes * widths
+
+
+def _evaluate(landscape: Landscape, points: np.ndarray) -> Descent:
+    found = landscape.evaluate(points)
+    if np.isnan(found.energy).any():
+        raise OutOfSteps("next to a mode of the posterior")
+    return found

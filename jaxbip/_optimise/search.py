@@ -1,0 +1,146 @@
+"""The global search for modes, which every other set-up starts from."""
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from .._core.inputs import host_generator, is_traced
+from .._core.memo import remembered
+from .._model.effort import with_enough_steps
+from .._model.forward import AdaptiveModel, OutOfSteps
+from .._model.problem import InverseProblem
+from .curvature import Mode, examine
+from .descent import Descent, Landscape
+from .reference import check_reference
+
+MOST_DENSE_UNKNOWNS = 4096
+STARTS, MAX_STEPS = 32, 500
+_MOST_STARTS, _MOST_MODES = 256, 32
+_NEGLIGIBLE_ENERGY = 30.0
+_ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
+
+
+class Scouts:
+    """Prior draws and their energies, and the order in which they become starts."""
+
+    def __init__(self, problem: InverseProblem, key: Any, of_u: bool, starts: int):
+        if is_traced(problem):
+            raise ValueError(
+                "problem must be concrete: searches cannot run under jit, vmap or grad"
+            )
+        self.generator = host_generator(key)
+        count = max(starts, int(np.clip(2**22 // problem.prior.dimension, 64, 1024)))
+        self.points = problem.prior.white_draws(self.generator, count)
+        quartiles = np.quantile(self.points, [0.25, 0.75], axis=0)
+        scale = (quartiles[1] - quartiles[0]) / 1.35
+        self.landscape = Landscape(problem, np.where(scale > 0, scale, 1), of_u)
+        self.rough = self.landscape.with_tolerance(_loosening(problem))
+        pilot = self._screen(self.points[:32], most_unsolved=0.5)
+        self.energies = np.concatenate([pilot, self._screen(self.points[32:], most_unsolved=0.1)])
+        finite = np.flatnonzero(np.isfinite(self.energies))
+        if not finite.size:
+            raise RuntimeError(f"the potential is infinite at all of {count} draws from the prior")
+        # The best draws alternate with arbitrary ones, which reach other basins.
+        mixed = np.stack([finite[np.argsort(self.energies[finite])], finite], axis=1).ravel()
+        self.order = np.array(list(dict.fromkeys(mixed)))
+
+    def _screen(self, points: np.ndarray, most_unsolved: float) -> np.ndarray:
+        forward = self.landscape.problem.forward
+        small_budget = isinstance(forward, AdaptiveModel) and forward.has_small_budget
+        energies = self.rough.evaluate(points).energy
+        unsolved = np.isnan(energies).mean()
+        if unsolved > (0 if small_budget else most_unsolved):
+            raise OutOfSteps(f"at {unsolved:.0%} of the draws from the prior")
+        return energies
+
+    @property
+    def failures(self) -> int:
+        return int(np.sum(~np.isfinite(self.energies)))
+
+    def descend(self, first: int, last: int, max_steps: int, optimiser: Any = None) -> Descent:
+        """Where the given starts lead, lowest energy first."""
+        found = self.rough.descend(self.points[self.order[first:last]], max_steps, optimiser)
+        order = np.argsort(found.energy)
+        return Descent(*(part[order] for part in found))
+
+
+def _loosening(problem: InverseProblem) -> float:
+    forward = problem.forward
+    return max(1, _ROUGH_TOLERANCE / forward.tolerance) if isinstance(forward, AdaptiveModel) else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The modes of the posterior in white coordinates, most massive first.
+
+    The landscape's problem has a budget of steps that proved enough.
+    """
+
+    landscape: Landscape
+    modes: list[Mode]
+    scouts: np.ndarray
+    scout_energies: np.ndarray
+
+    @property
+    def problem(self) -> InverseProblem:
+        return self.landscape.problem
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each mode's approximate share of the mass."""
+        masses = np.exp([mode.log_mass - self.modes[0].log_mass for mode in self.modes])
+        return masses / masses.sum()
+
+
+def survey(problem: InverseProblem, key: Any = None) -> Survey:
+    """Search for all modes that carry mass. Without a key, once per problem."""
+    if problem.prior.dimension > MOST_DENSE_UNKNOWNS:
+        raise ValueError(
+            f"problem must have at most {MOST_DENSE_UNKNOWNS} unknowns for a dense Laplace "
+            f"approximation, got {problem.prior.dimension}"
+        )
+
+    def search(key: Any) -> Survey:
+        copy = problem.with_likelihood(problem.likelihood)  # a memo must not hold its owner
+        return with_enough_steps(lambda problem: _survey(problem, key), copy)
+
+    return remembered(problem, "survey", lambda: search(0)) if key is None else search(key)
+
+
+def _survey(problem: InverseProblem, key: Any) -> Survey:
+    scouts = Scouts(problem, key, of_u=False, starts=STARTS)
+    modes: list[Mode] = []
+    visits: Counter[int] = Counter()
+    used = 0
+    while used < min(_MOST_STARTS, len(scouts.order)):
+        first, used = used, max(STARTS, 2 * used)
+        found = scouts.descend(first, used, MAX_STEPS)
+        lowest = min([found.energy[0], *(mode.energy for mode in modes)])
+        for point in found.point[found.energy < lowest + _NEGLIGIBLE_ENERGY]:
+            visits[_place(point, modes, scouts.landscape)] += 1
+        # While a mode that matters has been reached only once, others may not have been at all.
+        largest = max(mode.log_mass for mode in modes)
+        if all(visits[i] > 1 for i, mode in enumerate(modes) if mode.log_mass > largest - 7):
+            break
+    modes.sort(key=lambda mode: -mode.log_mass)
+    modes = [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE_ENERGY]
+    modes = modes[:_MOST_MODES]
+    check_reference(scouts.landscape, modes[0].draws(scouts.generator, 4))
+    return Survey(scouts.landscape, modes, scouts.points, scouts.energies)
+
+
+def _place(point: np.ndarray, modes: list[Mode], landscape: Landscape) -> int:
+    """The index of the mode at `point`, which joins `modes` if it is new."""
+
+    def known(point: np.ndarray) -> int | None:
+        return next((i for i, mode in enumerate(modes) if mode.contains(point)), None)
+
+    if (index := known(point)) is not None:
+        return index
+    mode = examine(landscape, point)
+    if (index := known(mode.point)) is not None:
+        return index
+    modes.append(mode)
+    return len(modes) - 1

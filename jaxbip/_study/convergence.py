@@ -1,0 +1,93 @@
+"""Convergence studies."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._batch.workers import progress_bar
+from .._core.inputs import as_count, as_key, as_vector, child_key, host_generator
+from .._distance.pair import same_prior
+from .._model.effort import with_enough_steps
+from .._model.problem import InverseProblem, check_problem
+from .._model.random_problem import RandomProblem
+from .._optimise.search import survey
+from .level import measure_level
+from .reference import Reference
+from .results import Curve, Study
+
+
+def convergence_study(
+    problem: InverseProblem,
+    approximate: Callable[[int], RandomProblem],
+    sizes: Any,
+    *,
+    key: Any,
+    realisations: int = 512,
+    points: int | None = None,
+    progress: bool | None = None,
+) -> Study:
+    """Hellinger distances from `problem`'s posterior to those of `approximate(N)`, and their rates.
+
+    The sample curve is sqrt(E d^2) over sample posteriors. The marginal curve is the distance to
+    the posterior with likelihood E exp(-Phi_N), with the bias from finitely many realisations
+    removed. Standard errors cover both the realisations and the integration points.
+
+    Args:
+        approximate: from a size N to a `RandomProblem` with the same prior.
+        sizes: distinct whole numbers; the results keep their order.
+        realisations: per size, in antithetic pairs where the law has them.
+        points: the least number of integration points; by default 1024.
+    """
+    check_problem(problem)
+    sizes = np.array([as_count(size, "sizes") for size in as_vector(sizes, "sizes")])
+    if not len(sizes) or len(set(sizes)) < len(sizes):
+        raise ValueError(f"sizes must hold one or more distinct numbers, got {sizes}")
+    key, count = as_key(key), as_count(realisations, "realisations", minimum=4)
+    points = None if points is None else as_count(points, "points")
+    if not callable(approximate):
+        raise ValueError(
+            f"approximate must be a function of the size, got {type(approximate).__name__}"
+        )
+    randoms = [_checked(problem, approximate(int(size)), size) for size in sizes]
+    laws = [random.law for random in randoms]
+    found = survey(problem)
+
+    def run(problem: InverseProblem) -> Any:
+        reference = Reference(problem, found, host_generator(key), points)
+        levels = []
+        with progress_bar(
+            len(sizes) * count * len(reference.rule.points), "study", progress
+        ) as bar:
+            for size, random in zip(sizes, randoms):
+                # A size's result does not depend on which other sizes there are.
+                generator = np.random.default_rng([*np.asarray(jax.random.key_data(key)), size, 1])
+                numbered = random.realisations(child_key(generator), paired=random.law.symmetric)
+                numbered = dataclasses.replace(numbered, law=random.law.shaped_like(laws))
+                levels.append(measure_level(reference, random, numbered, count, generator, bar))
+        return zip(*levels)
+
+    sample, marginal, evaluations = with_enough_steps(run, found.problem)
+    predictions = {law.predicted_rates for law in laws}
+    predicted = (predictions.pop() if len(predictions) == 1 else None) or (None, None)
+    return Study(
+        sizes,
+        Curve.through(sizes, sample, predicted[0]),
+        Curve.through(sizes, marginal, predicted[1]),
+        count,
+        np.array([distance.failures for distance in sample]),
+        np.array(evaluations),
+        tuple(distance.method for distance in sample),
+    )
+
+
+def _checked(problem: InverseProblem, random: Any, size: int) -> RandomProblem:
+    if not isinstance(random, RandomProblem):
+        raise ValueError(
+            f"approximate({size}) must return a RandomProblem, got {type(random).__name__}"
+        )
+    if not same_prior(problem.prior, random.exact.prior):
+        raise ValueError(f"approximate({size}) must have the same prior as problem, got another")
+    return random

@@ -1,0 +1,77 @@
+"""The exact posterior, prepared once for comparison with every size."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from .._batch.memory import power_of_two_above
+from .._core.inputs import PyTree
+from .._distance.density import density_at
+from .._distance.floors import probe_lines, problem_floor
+from .._distance.hellinger import posterior_blocks
+from .._distance.mixture import Mixture
+from .._distance.proposal import LEAST_EFFICIENCY, fit_proposal
+from .._model.problem import InverseProblem
+from .._optimise.search import Survey
+
+_REPLICATES = 16
+_EFFECTIVE_POINTS = 512
+_SCOUTS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Integration points. A posterior's log weights are `log_base` plus its log likelihood."""
+
+    points: np.ndarray
+    u: PyTree
+    log_base: np.ndarray
+    log_exact: np.ndarray  # the exact posterior's log weights
+    log_prior: np.ndarray
+    replicates: int
+    method: str
+
+
+class Reference:
+    def __init__(
+        self,
+        problem: InverseProblem,
+        found: Survey,
+        generator: np.random.Generator,
+        points: int | None,
+    ):
+        self.problem = problem.with_tolerance(0.01)
+        lines = probe_lines(found.modes[0], generator)
+        self.floor = problem_floor(self.problem, lines)
+        self.probes = problem.prior.to_u_rows(lines)
+        self.peak = -min(mode.energy for mode in found.modes)
+        # Prior draws that the exact posterior ignores, where an approximate one may not.
+        remote = found.scouts[~(-found.scout_energies > self.peak - 20)][:_SCOUTS]
+        self.remote = np.resize(remote, (_SCOUTS, remote.shape[1])) if len(remote) else None
+        proposal = fit_proposal(problem, found, generator)
+        self.mixture: Mixture | None = proposal.mixture
+        if proposal.efficiency >= LEAST_EFFICIENCY:
+            count = max(points or 1024, math.ceil(_EFFECTIVE_POINTS / proposal.efficiency))
+            self.rule = self.rule_from(proposal.mixture, count, generator, proposal.method)
+        else:
+            self.mixture = None
+            self.rule = self._rule_on_draws(posterior_blocks(problem, generator))
+
+    def rule_from(
+        self, mixture: Mixture, count: int, generator: np.random.Generator, method: str
+    ) -> Rule:
+        points = mixture.draw(generator, _REPLICATES, power_of_two_above(count) // _REPLICATES)
+        density, log_proposal = density_at(self.problem, points), mixture.log_density(points)
+        density.require_solved(log_proposal)
+        log_base, log_exact = density.log_prior - log_proposal, density.log_posterior - log_proposal
+        u = self.problem.prior.to_u_rows(points)
+        return Rule(points, u, log_base, log_exact, density.log_prior, _REPLICATES, method)
+
+    def _rule_on_draws(self, blocks: np.ndarray) -> Rule:
+        points = blocks[:, :: blocks.shape[1] // 128].reshape(-1, blocks.shape[-1])
+        density, u = density_at(self.problem, points), self.problem.prior.to_u_rows(points)
+        uniform = np.zeros(len(points))
+        return Rule(
+            points, u, -density.log_likelihood, uniform, density.log_prior, len(blocks), "draws"
+        )

@@ -1,0 +1,105 @@
+"""The results of a convergence study."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.tables import format_table
+from .._distance.result import Distance, format_distance
+from .rate import LARGEST_ASYMPTOTIC, fit_rate
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """Distances from the exact posterior, as arrays over `sizes`.
+
+    Attributes:
+        distance: the estimates; where not `resolved`, upper limits.
+        stderr: their standard errors.
+        interval: their 95% intervals, as (sizes, 2).
+        resolved: where the distance stands clear of rounding, solver and Monte Carlo error.
+        rate: r in distance ~ N**-r, or NaN if fewer than two sizes qualify.
+        rate_interval: a 95% interval for it.
+        fitted: the sizes that the rate is fitted on.
+        predicted_rate: the rate that theory gives, if any.
+    """
+
+    sizes: np.ndarray
+    distance: np.ndarray
+    stderr: np.ndarray
+    interval: np.ndarray
+    resolved: np.ndarray
+    rate: float
+    rate_interval: tuple[float, float]
+    fitted: np.ndarray
+    predicted_rate: float | None
+
+    @classmethod
+    def through(
+        cls, sizes: np.ndarray, points: Sequence[Distance], predicted: float | None
+    ) -> "Curve":
+        distance, stderr, interval, resolved = (
+            np.array([getattr(point, name) for point in points])
+            for name in ("distance", "stderr", "interval", "resolved")
+        )
+        rate = fit_rate(sizes, distance, stderr, resolved)
+        return cls(sizes, distance, stderr, interval, resolved, *rate, predicted)
+
+    def describe_rate(self) -> str:
+        predicted = "" if self.predicted_rate is None else f"; predicted {self.predicted_rate:g}"
+        if math.isnan(self.rate):
+            return f"not fitted: it needs two well-resolved distances under {LARGEST_ASYMPTOTIC}{predicted}"
+        (low, high), used = self.rate_interval, self.sizes[self.fitted]
+        return f"{self.rate:.2f} (95%: {low:.2f} to {high:.2f}, on N = {used.min()} to {used.max()}){predicted}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Study:
+    """How far a family of random approximations lies from the exact posterior. Prints as a table.
+
+    Attributes:
+        sample: sqrt(E d^2) between the exact posterior and a sample posterior.
+        marginal: d between the exact and the marginal posterior.
+        failures: at each size, the evaluations of Phi_N that failed.
+        evaluations: at each size, all evaluations of Phi_N behind the result.
+        methods: at each size, where the integration points came from.
+    """
+
+    sizes: np.ndarray
+    sample: Curve
+    marginal: Curve
+    realisations: int
+    failures: np.ndarray
+    evaluations: np.ndarray
+    methods: tuple[str, ...]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw both curves on log-log axes, and return the axes."""
+        from ..plot import convergence  # Matplotlib loads only on use
+
+        return convergence(self, ax)
+
+    def __repr__(self) -> str:
+        def cell(curve: Curve, i: int) -> str:
+            return format_distance(curve.distance[i], curve.stderr[i], curve.resolved[i])
+
+        rows = [
+            [
+                str(size),
+                cell(self.sample, i),
+                cell(self.marginal, i),
+                f"{self.failures[i]} of {self.evaluations[i]}",
+            ]
+            for i, size in enumerate(self.sizes)
+        ]
+        return "\n".join(
+            [
+                f"Hellinger distance from the exact posterior ({self.realisations} realisations)",
+                format_table(["N", "sample (RMS)", "marginal", "failed solves"], rows),
+                f"sample rate    {self.sample.describe_rate()}",
+                f"marginal rate  {self.marginal.describe_rate()}",
+            ]
+        )

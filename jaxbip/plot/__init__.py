@@ -1,0 +1,5 @@
+"""Figures from results. Each function takes optional Matplotlib axes, and returns its axes."""
+
+from ._convergence import convergence
+
+__all__ = ["convergence"]

@@ -1,0 +1,33 @@
+"""The FitzHugh-Nagumo neuron."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from .._forward.ode import ODE
+from .._model.gaussian_noise import GaussianNoise
+from .._model.problem import InverseProblem
+from ._synthetic import true_output
+
+_TRUTH, _SD = (0.2, 0.2, 3.0), 0.1
+
+
+def _field(t: Any, z: jax.Array, u: jax.Array) -> jax.Array:
+    (v, r), (a, b, c) = z, u
+    return jnp.stack([c * (v - v**3 / 3 + r), -(v - a + b * r) / c])
+
+
+def fitzhugh_nagumo(*, data: Any = None, seed: int = 0) -> InverseProblem:
+    """V' = c (V - V^3 / 3 + R) and R' = -(V - a + b R) / c, from (V, R) = (-1, 1).
+
+    u = (a, b, c) has independent log-normal priors with log-sd 0.5 around the truth
+    (0.2, 0.2, 3). Both states are observed at t = 1, ..., 20 with noise of sd 0.1, so `data` has
+    shape (20, 2).
+    """
+    ode = ODE(_field, [-1.0, 1.0], np.arange(1.0, 21.0))
+    if data is None:
+        data = np.random.default_rng(seed).normal(true_output(ode, np.array(_TRUTH)), _SD)
+    return InverseProblem(dist.LogNormal(np.log(_TRUTH), 0.5), ode, data, GaussianNoise(sd=_SD))
