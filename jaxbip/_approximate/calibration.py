@@ -78,7 +78,9 @@ def _calibrate(problem: InverseProblem, method: Method, form: str) -> tuple[np.n
         return 0 * kick, tau or 1.0
     for _ in range(3):  # the spread is nearly, not exactly, linear in the noise
         numbers = (kick / np.sqrt(tau), 0.0, 0.0)
-        law = SolverNoise(ode.system, grid, *map(on_device, numbers), method, form, bounded=False)
+        law = SolverNoise(
+            ode.system, grid, *map(on_device, numbers), len(error), method, form, bounded=False
+        )
         paths = np.asarray(flat_paths(law, jax.random.key(0), np.arange(_REALISATIONS), u), float)
         with np.errstate(invalid="ignore", over="ignore"):
             ratio = _rms(_rms(paths.std(axis=0, ddof=1))[live] / error[live])

@@ -65,7 +65,7 @@ class RandomisedSolver(RandomProblem):
         if not times.size or times.min() < first or times.max() > last + slack:
             raise ValueError(f"times must lie between {first} and {last}, got {times}")
         u, system = self.exact.prior.as_point(u), self.law.system
-        require_memory(count * (len(times) + self.steps) * system.size(u), f"{count} paths")
+        require_memory(count * (len(times) + self.steps) * self.law.size, f"{count} paths")
         grid = build_grid(timeline, self.steps, np.minimum(times, last))
         flat = flat_paths(
             dataclasses.replace(self.law, grid=grid), as_key(key), np.arange(count), u
@@ -120,14 +120,17 @@ def randomise_solver(
         raise ValueError("positive=True needs perturb='state', got perturb='time'")
     form = "stretch" if perturb == "time" else "multiply" if positive else "add"
     bias, grid = as_number(bias, "bias"), build_grid(ode.timeline, steps)
+    state = ode.system.state_template(problem.prior.template)
     if scale is not None:
-        scale = _as_scale(scale, ode.system.state_template(problem.prior.template), form)
+        scale = _as_scale(scale, state, form)
     if positive:
         _check_positive(problem, method)
     if scale is None:
         scale = calibrated_scale(problem, method, form, order)
     numbers = map(on_device, (scale, order, bias))
-    law = SolverNoise(ode.system, grid, *numbers, method, form, noise == "bounded")
+    law = SolverNoise(
+        ode.system, grid, *numbers, tree_size(state), method, form, noise == "bounded"
+    )
     return RandomisedSolver(problem, law, steps)
 
 

@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._batch.memory import lanes_for, power_of_two_above
+from .._batch.workers import on_cpu
 from .._core.inputs import PyTree
 from .._forward.grid import Grid
 from .._forward.methods import ImplicitMethod, Method
 from .._forward.stepping import Kicks, SteppedODE
 from .._forward.system import System
 from .._model.law import Law
-from .._model.likelihood import DataLikelihood, Likelihood
+from .._model.likelihood import DataLikelihood, Likelihood, infinite_if_invalid
 
 _BOUND = math.sqrt(3)  # of a uniform variable with variance one
 
@@ -35,6 +37,7 @@ class SolverNoise(Law):
     scale: jax.Array  # one per component; a single one for random time steps
     order: jax.Array
     bias: jax.Array
+    size: int = eqx.field(static=True)  # of the state
     method: Method = eqx.field(static=True)
     form: str = eqx.field(static=True)
     bounded: bool = eqx.field(static=True)
@@ -83,12 +86,24 @@ class SolverNoise(Law):
         return DataLikelihood(self.model(noise, batched=False), exact.observations)
 
     def batch_potential(self, exact: Any, noise: Kicks, u: PyTree) -> jax.Array:
-        return DataLikelihood(self.model(noise, batched=True), exact.observations).potential(u)
+        model, observations = self.model(noise, batched=True), exact.observations
+        if not self._sums_in_loop(observations):
+            return DataLikelihood(model, observations).potential(u)
+        weights = jnp.where(observations.observed, observations.fixed.factor, 0)
+        rows = (table.reshape(-1, self.size) for table in (observations.values, weights))
+        return infinite_if_invalid(model.weighted_squares(u, *rows) / 2)
 
-    def footprint(self, exact: Any, u: PyTree) -> int:
-        size = self.system.size(u)
+    def _sums_in_loop(self, observations: Any) -> bool:
+        whitening = getattr(observations, "fixed", None)
+        return self.system.observe is None and whitening is not None and not whitening.dense
+
+    def lanes(self, exact: Any, u: PyTree) -> int:
+        size = self.size
         workspace = size**2 if isinstance(self.method, ImplicitMethod) else 16 * size
-        return max(workspace, size * len(self.grid.reached), exact.observations.values.size)
+        stored = max(size * len(self.grid.reached), exact.observations.values.size)
+        lanes = lanes_for(max(workspace, 0 if self._sums_in_loop(exact.observations) else stored))
+        # On a CPU, the arrays of one step should fit in the first-level cache.
+        return min(lanes, 256, max(8, power_of_two_above(512 // size))) if on_cpu() else lanes
 
     @property
     def symmetric(self) -> bool:

@@ -4,6 +4,7 @@ Short chunks are padded by repeating their last row, so that a program compiles 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,12 @@ import jax
 import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
-from .memory import footprint_of, lanes_for, power_of_two_above, require_memory
+from .memory import footprint_of, lanes_for, require_memory
 from .workers import on_cpu, run_all
 
 _CPU_ROWS = 64  # adaptive solves in a chunk wait for its slowest member
-_CPU_POINTS = 256
-_TILES_PER_TASK = 16
+_WIDEST_TILE, _TALLEST_TILE = 256, 1024
+_TILES_PER_BLOCK, _BLOCKS_PER_TASK = 16, 16
 
 
 def row_count(rows: PyTree) -> int:
@@ -51,39 +52,48 @@ def map_table(
     shared: PyTree,
     rows: PyTree,
     columns: PyTree,
-    footprint: int,
+    lanes: int,
     bar: Any = None,
 ) -> np.ndarray:
     """The matrix of `evaluate(shared, realise(shared, row), column)`.
 
-    `realise` runs once for many columns. `footprint` is the numbers that one entry holds.
+    A tile of at most `lanes` entries runs side by side, and one call of the compiled program
+    works through a block of tiles. `realise` runs once for many blocks.
     """
     height, width = row_count(rows), row_count(columns)
     require_memory(height * width, f"a table of {height} realisations x {width} points")
-    lanes = lanes_for(footprint)
-    tile_width = min(lanes, _CPU_POINTS if on_cpu() else 1024, power_of_two_above(width))
-    tile_height = min(lanes // tile_width, power_of_two_above(height))
-    if on_cpu():
-        tile_height = min(tile_height, 256)  # each row holds its own noise
+    tile_width = _even_share(width, min(lanes, _WIDEST_TILE))
+    tile_height = _even_share(height, min(lanes // tile_width, _TALLEST_TILE))
+    across = _even_share(
+        math.ceil(width / tile_width), min(_TILES_PER_BLOCK, _WIDEST_TILE // tile_width)
+    )
+    down = _even_share(
+        math.ceil(height / tile_height), max(1, _TILES_PER_BLOCK // across // tile_height)
+    )
+    block_height, block_width = down * tile_height, across * tile_width
+    program = _blockwise(evaluate, tile_height, tile_width)
     table = np.empty((height, width), float_dtype())
-    tiles = [
-        (left, jax.device_put(_chunk(columns, left, tile_width)))
-        for left in range(0, width, tile_width)
-    ]
+    blocks = [(left, _chunk(columns, left, block_width)) for left in range(0, width, block_width)]
 
     def work(corner: tuple[int, int]) -> None:
-        top, first_tile = corner
-        noise = vectorised(realise)(shared, _chunk(rows, top, tile_height))
-        for left, points in tiles[first_tile : first_tile + _TILES_PER_TASK]:
-            target = table[top : top + tile_height, left : left + tile_width]
-            values = np.asarray(_tiled(evaluate)(shared, noise, points))
+        top, first = corner
+        noise = vectorised(realise)(shared, _chunk(rows, top, block_height))
+        for left, points in blocks[first : first + _BLOCKS_PER_TASK]:
+            target = table[top : top + block_height, left : left + block_width]
+            values = np.asarray(program(shared, noise, points))
             target[:] = values[: target.shape[0], : target.shape[1]]
             if bar is not None:
                 bar.update(target.size)
 
-    tops, firsts = range(0, height, tile_height), range(0, len(tiles), _TILES_PER_TASK)
+    tops, firsts = range(0, height, block_height), range(0, len(blocks), _BLOCKS_PER_TASK)
     run_all(work, [(top, first) for top in tops for first in firsts])
     return table
+
+
+def _even_share(count: int, most: int) -> int:
+    """A size of at most `most` that covers `count` with little padding, in whole SIMD vectors."""
+    share = math.ceil(count / math.ceil(count / most))
+    return share if share < 8 else min(most, 8 * math.ceil(share / 8))
 
 
 def _chunk(rows: PyTree, start: int, size: int) -> PyTree:
@@ -97,7 +107,15 @@ def vectorised(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _tiled(evaluate: Callable[[Any, Any, Any], jax.Array]) -> Callable[..., jax.Array]:
-    options = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
-    tile = jax.vmap(jax.vmap(evaluate, (None, None, 0)), (None, 0, None))
-    return jax.jit(tile, compiler_options=options)
+def _blockwise(
+    evaluate: Callable[[Any, Any, Any], jax.Array], tile_height: int, tile_width: int
+) -> Callable[..., jax.Array]:
+    def block(shared: PyTree, noises: PyTree, points: PyTree) -> jax.Array:
+        def row(noise: PyTree) -> jax.Array:
+            return jax.lax.map(lambda u: evaluate(shared, noise, u), points, batch_size=tile_width)
+
+        return jax.lax.map(row, noises, batch_size=tile_height if tile_height > 1 else None)
+
+    return jax.jit(
+        block, compiler_options={"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
+    )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._core.derivatives import forward_differentiated
 from .._core.inputs import PyTree, check_choice, epsilon, tree_size
-from .hoisting import uses_first_argument
+from .tracing import uses_first_argument
 from .methods import ExplicitMethod, combine, explicit_method
 from .system import System
 from .timeline import Timeline

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._core.inputs import as_finite, as_vector, check_choice, epsilon
 
+MOST_SPLIT_COMPONENTS = 8
 State = Any
 Field = Callable[[Any, State], State]
 
@@ -43,7 +44,11 @@ class ExplicitMethod:
     ) -> list[State]:
         slopes = [first]
         for row, node in zip(self.a[1:], self.c[1:]):
-            slopes.append(field(t + node * h, combine(z, speed * h, row, slopes)))
+            stage = combine(z, speed * h, row, slopes)
+            if isinstance(stage, jax.Array) and stage.size > MOST_SPLIT_COMPONENTS:
+                # XLA would otherwise recompute a stage for each neighbour that reads it.
+                stage = jax.lax.optimization_barrier(stage)
+            slopes.append(field(t + node * h, stage))
         return slopes
 
     def step(self, field: Field, t: Any, h: Any, z: State, speed: Any = 1) -> State:

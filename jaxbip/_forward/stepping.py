@@ -6,16 +6,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._batch.workers import on_cpu
 from .._core.functions import as_unknown
 from .._core.inputs import PyTree
 from .._model.forward import ForwardModel
 from .grid import Grid, Steps
-from .hoisting import hoisted
-from .methods import ExplicitMethod, Method, State
+from .tracing import specialised
+from .methods import MOST_SPLIT_COMPONENTS, ExplicitMethod, Method, State
 from .system import System
-
-_MOST_SPLIT_COMPONENTS = 8
 
 
 class Kicks(eqx.Module):
@@ -52,54 +52,78 @@ class SteppedODE(ForwardModel):
     def path(self, u: PyTree) -> jax.Array:
         """Flat states at the observation times."""
         grid, stepper = self.grid, _Stepper(self, u)
-        observations = jnp.arange(len(grid.reached))
         if self.batched:
-
-            def next_observation(carry: Any, j: jax.Array) -> Any:
-                done, z = carry
-                z = jax.lax.fori_loop(done, grid.reached[j], stepper.whole, z)
-                return (grid.reached[j], z), stepper.partial(j, z)
-
-            start = (jnp.zeros_like(grid.reached[0]), stepper.start)
-            _, states = jax.lax.scan(next_observation, start, observations)
+            _, states = stepper.visit_observations(lambda _, j, z: (None, z), None)
         else:
             last, before = jax.lax.scan(
                 lambda z, k: (stepper.whole(k, z), z), stepper.start, jnp.arange(grid.size)
             )
             nodes = jax.tree.map(
-                lambda z, zs: jnp.concatenate([zs, z[None]])[grid.reached], last, before
+                lambda z, earlier: jnp.concatenate([earlier, z[None]])[grid.reached], last, before
             )
-            states = jax.vmap(stepper.partial)(observations, nodes)
-        path = stepper.join(states)
+            states = jax.vmap(stepper.partial)(jnp.arange(len(grid.reached)), nodes)
+        path = jnp.stack(states).T if stepper.is_split else states
         return path if grid.rank is None else path[grid.rank]
+
+    def weighted_squares(self, u: PyTree, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        """sum (weights (path - targets))^2, added up in the loop so that no path is stored."""
+        stepper = _Stepper(self, u)
+        if self.grid.rank is not None:
+            order = jnp.argsort(self.grid.rank)
+            targets, weights = targets[order], weights[order]
+
+        def square(z: jax.Array, target: jax.Array, weight: jax.Array) -> jax.Array:
+            return jnp.sum(jnp.where(weight == 0, 0, weight * (z - target)) ** 2)
+
+        def add(total: jax.Array, j: jax.Array, z: State) -> tuple[jax.Array, None]:
+            rows = (stepper.split(_row(table, j)) for table in (targets, weights))
+            return sum(jax.tree.leaves(jax.tree.map(square, z, *rows)), total), None
+
+        return stepper.visit_observations(add, jnp.zeros(()))[0]
 
 
 class _Stepper:
     """The steps of one solve.
 
-    A small state is carried as a tuple of scalars. XLA then cancels the user's `jnp.stack`
-    against our indexing, and under `vmap` each component is a contiguous vector.
+    A small state is carried as a tuple of scalars, so that under `vmap` each component is a
+    contiguous vector.
     """
 
     def __init__(self, model: SteppedODE, u: PyTree):
         self.model, self.u = model, u
         system, grid = model.system, model.grid
         z0, t0 = system.flat_start(u), grid.steps.start[0]
-        self.is_split = z0.size <= _MOST_SPLIT_COMPONENTS and isinstance(
+        self.is_split = z0.size <= MOST_SPLIT_COMPONENTS and isinstance(
             model.method, ExplicitMethod
         )
-        self.flat_field = hoisted(lambda t, z: system.flat_field(t, z, u), t0, z0)
+        self.field = specialised(lambda t, z: system.flat_field(t, z, u), t0, z0)
         self.start = self._jump(grid.starts_at_break, t0, self.split(z0))
 
     def split(self, z: jax.Array) -> State:
         return tuple(z[i] for i in range(len(z))) if self.is_split else z
 
     def join(self, z: State) -> jax.Array:
-        return jnp.stack(z, axis=-1) if self.is_split else z
+        return jnp.stack(z) if self.is_split else z
+
+    def visit_observations(self, visit: Callable[..., Any], total: Any) -> Any:
+        """Scan `visit(total, j, state) -> (total, output)` over the observations in time order."""
+        reached = self.model.grid.reached
+
+        def next_observation(carry: Any, j: jax.Array) -> Any:
+            done, z, total = carry
+            z = jax.lax.fori_loop(done, _row(reached, j), self.whole, z)
+            total, output = visit(total, j, self.partial(j, z))
+            return (_row(reached, j), z, total), output
+
+        start = (jnp.zeros_like(reached[0]), self.start, total)
+        (*_, total), outputs = jax.lax.scan(next_observation, start, jnp.arange(len(reached)))
+        return total, outputs
 
     def whole(self, k: jax.Array, z: State) -> State:
         grid, kicks = self.model.grid, self.model.kicks
         z = self._step(grid.steps, None if kicks is None else kicks.whole, k, z)
+        if self.is_split and self.model.batched and on_cpu():
+            z = _in_one_kernel(z)
         return self._jump(_row(grid.ends_at_break, k), _row(grid.end, k), z)
 
     def partial(self, j: jax.Array, z: State) -> State:
@@ -112,8 +136,7 @@ class _Stepper:
         step = jax.tree.map(lambda array: _row(array, index), steps)
 
         def field(t: Any, z: State) -> State:
-            t = jnp.clip(t, step.window[0], step.window[1])
-            return self.split(self.flat_field(t, self.join(z)))
+            return self.field(jnp.clip(t, step.window[0], step.window[1]), z)
 
         advance: Callable[..., State] = self.model.method.step
         if kicks is None or self.model.kicks is None:
@@ -134,6 +157,17 @@ class _Stepper:
             lambda z: z,
             z,
         )
+
+
+def _in_one_kernel(z: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """z itself, as the sums z_i / 2 + z_i / 2, in one variadic reduction.
+
+    On a CPU, XLA gives each output its own kernel, and each repeats the stages of the whole step.
+    A variadic reduction is the one kernel with several outputs, so the stages are computed once.
+    """
+    zero = np.array(-0.0, z[0].dtype)
+    pairs = tuple(jnp.broadcast_to(component / 2, (2,)) for component in z)
+    return jax.lax.reduce(pairs, (zero,) * len(z), lambda a, b: tuple(map(jnp.add, a, b)), (0,))
 
 
 def _row(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from .._core.functions import Function, optional_function, value_at
-from .._core.inputs import PyTree, as_finite, on_device, squeezed, tree_size
+from .._core.inputs import PyTree, as_finite, on_device, squeezed
 from .._model.forward import as_prediction
 
 
@@ -35,9 +35,6 @@ class System(eqx.Module):
 
     def state_template(self, u: PyTree) -> PyTree:
         return jax.eval_shape(self.start, u)
-
-    def size(self, u: PyTree) -> int:
-        return tree_size(self.state_template(u))
 
     def flat_start(self, u: PyTree) -> jax.Array:
         return ravel_pytree(self.start(u))[0]

@@ -85,11 +85,12 @@ def _run_stage(shared: Any, chains: list[Any], length: int, bar: Any) -> tuple[T
         blocks = []
         for first in range(0, length + 1, _BLOCK):  # transition zero only evaluates the start
             count = min(_BLOCK, length + 1 - first)
-            carry, block = _run_block(shared, key_data, carry, first, count)
-            blocks.append(jax.tree.map(lambda part, n=count: np.asarray(part)[:, :n], block))
+            # On the host, every call has the same types, and so the same program.
+            carry, block = jax.device_get(_run_block(shared, key_data, carry, first, count))
+            blocks.append(jax.tree.map(lambda part, n=count: part[:, :n], block))
             bar.update(len(group) * (count - (first == 0)))
         trace = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, 1:], *blocks)
-        return trace, np.asarray(carry[1].averaging[1])
+        return trace, carry[1].averaging[1]
 
     return jax.tree.map(lambda *parts: np.concatenate(parts), *run_all(run, groups))
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .._batch.engine import map_table
-from .._batch.memory import footprint_of
+from .._batch.memory import footprint_of, lanes_for
 from .._core.functions import Function
 from .._core.inputs import PyTree
 from .forward import FunctionModel
@@ -31,9 +31,9 @@ class Law(eqx.Module):
         """Phi_N(u) for large batches; it need not be differentiable."""
         return self.likelihood(exact, noise).potential(u)
 
-    def footprint(self, exact: Likelihood, u: PyTree) -> int:
-        """How many numbers one evaluation holds at a time."""
-        return footprint_of(_one_potential, self, exact, jax.random.key(0), u)
+    def lanes(self, exact: Likelihood, u: PyTree) -> int:
+        """How many evaluations to run side by side."""
+        return lanes_for(footprint_of(_one_potential, self, exact, jax.random.key(0), u))
 
     @property
     def symmetric(self) -> bool:
@@ -90,9 +90,9 @@ class Realisations(eqx.Module):
 
     def table(self, numbers: np.ndarray, points: PyTree, bar: Any = None) -> np.ndarray:
         """Phi_N for each realisation (rows) at each point (columns), on the host."""
-        footprint = self.law.footprint(self.exact, jax.tree.map(lambda leaf: leaf[0], points))
+        lanes = self.law.lanes(self.exact, jax.tree.map(lambda leaf: leaf[0], points))
         return map_table(
-            Realisations.noise, Realisations.batch_potential, self, numbers, points, footprint, bar
+            Realisations.noise, Realisations.batch_potential, self, numbers, points, lanes, bar
         )
 
 

@@ -40,7 +40,7 @@ class DataLikelihood(Likelihood):
                 f"forward must return the data's shape {shape}, got {prediction.shape}"
             )
         misfit = self.observations.misfit(prediction.reshape(shape), u)
-        return jnp.where(out_of_steps, jnp.nan, _infinite_if_invalid(misfit))
+        return jnp.where(out_of_steps, jnp.nan, infinite_if_invalid(misfit))
 
     @property
     def constant(self) -> Any:
@@ -57,8 +57,8 @@ class BarePotential(Likelihood):
         value = jnp.asarray(self.function(u, *self.arguments), float)
         if value.size != 1:
             raise ValueError(f"potential must return one number, got shape {value.shape}")
-        return _infinite_if_invalid(value.reshape(()))
+        return infinite_if_invalid(value.reshape(()))
 
 
-def _infinite_if_invalid(value: jax.Array) -> jax.Array:
+def infinite_if_invalid(value: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(value), value, jnp.inf)

@@ -1,0 +1,28 @@
+"""Run the named benchmarks, or all of them, and print Markdown tables."""
+
+import argparse
+import os
+import platform
+
+import jax
+
+from .lynx_hare import sampling
+from .potentials import batches, single_solves
+from .whole_runs import whole_runs
+
+# Whole runs come first: a child's peak memory starts from its parent's.
+BENCHMARKS = {
+    "whole": whole_runs,
+    "sampling": sampling,
+    "batches": batches,
+    "single": single_solves,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+names = parser.parse_args().only
+print(
+    f"Python {platform.python_version()}, jax {jax.__version__}, {os.cpu_count()} cores, {jax.devices()[0].device_kind}\n"
+)
+for name in names:
+    BENCHMARKS[name]()
