@@ -11,7 +11,7 @@ from .._forward.ode import ODE
 from .._forward.stepping import SteppedODE
 from .._model.problem import InverseProblem
 from .._optimise.search import survey
-from .solver_noise import SolverNoise, flat_paths
+from .solver_noise import SolverNoise
 
 _RELATIVE_ERROR = 0.01
 _TIMES, _REALISATIONS = 65, 64
@@ -76,12 +76,16 @@ def _calibrate(problem: InverseProblem, method: Method, form: str) -> tuple[np.n
     kick = shapes.get(form, np.array([1e-3 * tau])) / np.sqrt(steps)
     if not live.any():  # the method is exact here
         return 0 * kick, tau or 1.0
+    generator = np.random.default_rng(0)  # on the host, as compiling JAX's generator takes longer
+    eta, zeta = (
+        generator.standard_normal((_REALISATIONS, n, len(kick))) for n in (grid.size, _TIMES)
+    )
     for _ in range(3):  # the spread is nearly, not exactly, linear in the noise
         numbers = (kick / np.sqrt(tau), 0.0, 0.0)
         law = SolverNoise(
             ode.system, grid, *map(on_device, numbers), len(error), method, form, bounded=False
         )
-        paths = np.asarray(flat_paths(law, jax.random.key(0), np.arange(_REALISATIONS), u), float)
+        paths = np.asarray(_noisy_paths(law, eta, zeta, u), float)
         with np.errstate(invalid="ignore", over="ignore"):
             ratio = _rms(_rms(paths.std(axis=0, ddof=1))[live] / error[live])
         kick = kick / (ratio if np.isfinite(ratio) and ratio > 0 else 100)
@@ -99,3 +103,8 @@ def _rms(values: np.ndarray) -> np.ndarray:
 
 
 _path = jax.jit(SteppedODE.path)
+
+
+@jax.jit
+def _noisy_paths(law: SolverNoise, eta: jax.Array, zeta: jax.Array, u: PyTree) -> jax.Array:
+    return jax.vmap(lambda *noise: law.model(law.kicks(*noise), batched=True).path(u))(eta, zeta)

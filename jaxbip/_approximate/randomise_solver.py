@@ -29,7 +29,7 @@ from .._forward.system import as_state
 from .._model.problem import InverseProblem, check_problem
 from .._model.random_problem import RandomProblem
 from .calibration import calibrated_scale, reference_path
-from .solver_noise import SolverNoise, flat_paths
+from .solver_noise import SolverNoise
 
 
 class Paths(NamedTuple):
@@ -64,13 +64,20 @@ class RandomisedSolver(RandomProblem):
         slack = 1e-6 * (last - first)
         if not times.size or times.min() < first or times.max() > last + slack:
             raise ValueError(f"times must lie between {first} and {last}, got {times}")
-        u, system = self.exact.prior.as_point(u), self.law.system
+        u = self.exact.prior.as_point(u)
         require_memory(count * (len(times) + self.steps) * self.law.size, f"{count} paths")
         grid = build_grid(timeline, self.steps, np.minimum(times, last))
-        flat = flat_paths(
-            dataclasses.replace(self.law, grid=grid), as_key(key), np.arange(count), u
-        )
-        return Paths(times, jax.vmap(lambda path: system.unflatten(path, u))(flat))
+        law = dataclasses.replace(self.law, grid=grid)
+        return Paths(times, _paths(law, as_key(key), np.arange(count), u))
+
+
+@jax.jit
+def _paths(law: SolverNoise, key: jax.Array, numbers: jax.Array, u: PyTree) -> PyTree:
+    def path(number: jax.Array) -> PyTree:
+        kicks = law.realise(jax.random.fold_in(key, number), 1)
+        return law.system.unflatten(law.model(kicks, batched=True).path(u), u)
+
+    return jax.vmap(path)(numbers)
 
 
 def randomise_solver(

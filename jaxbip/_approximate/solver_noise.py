@@ -43,29 +43,30 @@ class SolverNoise(Law):
     bounded: bool = eqx.field(static=True)
 
     def realise(self, key: jax.Array, sign: Any) -> Kicks:
-        grid, width = self.grid, len(self.scale)
         step_key, bridge_key = jax.random.split(key)
-        eta = sign * self._standard(step_key, (grid.size, width))
+        eta = self._standard(step_key, (self.grid.size, len(self.scale)))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(bridge_key, self.grid.reached)
+        zeta = jax.vmap(lambda key: self._standard(key, self.scale.shape))(keys)
+        return self.kicks(sign * eta, sign * zeta)
+
+    def kicks(self, eta: jax.Array, zeta: jax.Array) -> Kicks:
+        """From a row of eta for each step, and of zeta for each observation."""
+        grid = self.grid
         within = jnp.minimum(grid.reached, grid.size - 1)
         if self.form == "stretch":
             whole = self._stretches(eta)
             return Kicks(whole, whole[within], self.form)
-        lengths = grid.steps.length[:, None]
-        whole, partial = self._kicks(eta, lengths, 1), None
-        if grid.has_partial_steps:
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(bridge_key, within)
-            zeta = sign * jax.vmap(lambda key: self._standard(key, (width,)))(keys)
-            theta = grid.fraction[:, None]
-            bridge = theta * eta[within] + jnp.sqrt(theta * (1 - theta)) * zeta
-            partial = self._kicks(bridge, lengths[within], theta)
-        return Kicks(whole, partial, self.form)
+        lengths, theta = grid.steps.length[:, None], grid.fraction[:, None]
+        bridge = theta * eta[within] + jnp.sqrt(theta * (1 - theta)) * zeta
+        partial = self._scaled(bridge, lengths[within], theta) if grid.has_partial_steps else None
+        return Kicks(self._scaled(eta, lengths, 1), partial, self.form)
 
     def _standard(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if self.bounded:
             return jax.random.uniform(key, shape, minval=-_BOUND, maxval=_BOUND)
         return jax.random.normal(key, shape)
 
-    def _kicks(self, standard: jax.Array, length: jax.Array, theta: Any) -> jax.Array:
+    def _scaled(self, standard: jax.Array, length: jax.Array, theta: Any) -> jax.Array:
         tau = self.grid.tau
         drift = self.bias * theta * length / jnp.sqrt(jnp.where(tau > 0, tau, 1))
         xi = self.scale * tau**self.order * (jnp.sqrt(length) * standard + drift)
@@ -122,13 +123,3 @@ class SolverNoise(Law):
         grids = [other.grid for other in others if isinstance(other, SolverNoise)]
         size, partial = max(g.size for g in grids), any(g.has_partial_steps for g in grids)
         return dataclasses.replace(self, grid=self.grid.padded(size, partial))
-
-
-@jax.jit
-def flat_paths(law: SolverNoise, key: jax.Array, numbers: jax.Array, u: PyTree) -> jax.Array:
-    """Flat states as (realisations, times, components)."""
-
-    def path(number: jax.Array) -> jax.Array:
-        return law.model(law.realise(jax.random.fold_in(key, number), 1), batched=True).path(u)
-
-    return jax.vmap(path)(numbers)

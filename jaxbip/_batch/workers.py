@@ -1,7 +1,8 @@
 """Spread chunks of work over the cores, and show progress."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,14 +25,29 @@ def run_all(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Resul
     """
     if len(items) == 1:
         return [work(items[0])]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(_in_callers_context(work), items))
+
+
+@contextlib.contextmanager
+def meanwhile(warm_up: Callable[[], Any]) -> Iterator[None]:
+    """Run `warm_up` on another core, to fill a cache that later work will use.
+
+    XLA compiles mostly on one core. Errors are dropped: the later work meets them again.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_in_callers_context(warm_up))
+        yield
+
+
+def _in_callers_context(work: Callable[..., Result]) -> Callable[..., Result]:
     x64, device = jax.enable_x64.value, jax.default_device.value
 
-    def in_callers_context(item: Item) -> Result:
+    def wrapped(*args: Any) -> Result:
         with jax.enable_x64(x64), jax.default_device(device):  # both are local to a thread
-            return work(item)
+            return work(*args)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(in_callers_context, items))
+    return wrapped
 
 
 def progress_bar(total: int, description: str, show: bool | None) -> Any:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from .._batch.memory import power_of_two_above
+from .._batch.workers import meanwhile
 from .._core.inputs import as_key, as_positive, check_choice, child_key, host_generator
 from .._mcmc.sample import sample
 from .._model.effort import with_enough_steps
@@ -55,7 +56,9 @@ def hellinger(
         raise ValueError(
             "method='gaussian' needs Linear models with Gaussian priors and fixed GaussianNoise"
         )
-    surveys = survey(a), survey(b)
+    with meanwhile(lambda: b is a or survey(b)):
+        first = survey(a)
+    surveys = first, survey(b)
 
     def measure(*problems: InverseProblem) -> Distance:
         generator = host_generator(key)

@@ -8,6 +8,7 @@ Three things change, none of which XLA does itself, and results agree to roundin
   products leave plain arithmetic, which vectorises across a batch.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,11 @@ def specialised(field: Callable[..., jax.Array], t: Any, z: jax.Array) -> Callab
             return values[operand] if isinstance(operand, _Slot) else operand
 
         for primitive, params, operands, slots in program.operations:
-            values.update(zip(slots, _apply(primitive, params, list(map(read, operands)), slots)))
+            arguments = list(map(read, operands))
+            results = _on_scalars(primitive, params, arguments, slots) if split else None
+            values.update(
+                zip(slots, results or _bind(primitive, params, list(map(_as_array, arguments))))
+            )
         return tuple(_as_scalars(read(output))) if split else read(output)
 
     return evaluate
@@ -69,7 +74,9 @@ class _Program:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments]))
 
         def read(atom: Any) -> Any:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            return (
+                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            )
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self._record_one(eqn, list(map(read, eqn.invars)))))
@@ -96,20 +103,20 @@ def _bind(primitive: Any, params: dict[str, Any], operands: list[Any]) -> list[A
     return results if primitive.multiple_results else [results]
 
 
-def _apply(primitive: Any, params: dict[str, Any], operands: list[Any], slots: list[_Slot]) -> list[Any]:
-    """One operation, on scalars if an operand is held as scalars and a rule exists."""
+def _on_scalars(
+    primitive: Any, params: dict[str, Any], operands: list[Any], slots: list[_Slot]
+) -> list[Any] | None:
+    """One operation on arrays of scalars; None if they are large or it has no rule."""
     name = "mul" if primitive is None else primitive.name
-    joins = name in ("concatenate", "stack", "broadcast_in_dim")
-    small = all(0 < np.prod(array.shape) <= _MOST_SCALARS for array in (*operands, *slots))
-    if small and any(_is_split(operand) or (joins and operand.size == 1) for operand in operands):
-        if name in _ELEMENTWISE:
-            entries = np.broadcast(*map(_as_scalars, operands))
-            results = [_bind(primitive, params, list(entry))[0] for entry in entries]
-            return [_objects(results).reshape(entries.shape)]
-        results = _rearrange(name, params, operands)
-        if results is not None:
-            return [part if isinstance(part, np.ndarray) else _objects([part]).reshape(()) for part in results]
-    return _bind(primitive, params, list(map(_as_array, operands)))
+    shapes = [getattr(array, "shape", ()) for array in (*operands, *slots)]
+    if not all(0 < math.prod(shape) <= _MOST_SCALARS for shape in shapes):
+        return None
+    if name in _ELEMENTWISE:
+        entries = np.broadcast(*map(_as_scalars, operands))
+        results = [_bind(primitive, params, list(entry))[0] for entry in entries]
+        return [_objects(results).reshape(entries.shape)]
+    parts = _rearrange(name, params, operands) if operands else None
+    return parts and [part if _is_split(part) else _objects([part]).reshape(()) for part in parts]
 
 
 def _rearrange(name: str, params: dict[str, Any], operands: list[Any]) -> list[Any] | None:
@@ -158,7 +165,9 @@ def _as_scalars(value: Any) -> np.ndarray:
     if _is_split(value):
         return value
     array = jnp.asarray(value)
-    return _objects([array[index] for index in np.ndindex(array.shape)] if array.ndim else [array]).reshape(array.shape)
+    return _objects(
+        [array[index] for index in np.ndindex(array.shape)] if array.ndim else [array]
+    ).reshape(array.shape)
 
 
 def _as_array(value: Any) -> Any:

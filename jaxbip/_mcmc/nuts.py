@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from numpyro.infer import hmc_util
 
 from .._model.problem import InverseProblem
@@ -22,7 +23,7 @@ class State(NamedTuple):
     @classmethod
     def unseen(cls, label: Any, x: Any) -> "State":
         """A state whose next NUTS transition stays put, and fills in energy and gradient."""
-        return cls(label, x, x[0] * 0 + _UNSEEN, x * 0)
+        return cls(label, x, x[..., 0] * 0 + _UNSEEN, x * 0)
 
 
 class Info(NamedTuple):
@@ -76,4 +77,4 @@ def jump_transition(problem: InverseProblem, frames: Frames, key: jax.Array, sta
     log_ratio = state.energy - energy + log_odds[state.label] - log_odds[label]
     accept = jnp.log(jax.random.uniform(accept_key)) < log_ratio
     proposal = State(label, state.x, energy, gradient)
-    return jax.tree.map(lambda new, old: jnp.where(accept, new, old), proposal, state)
+    return optax.tree.where(accept, proposal, state)

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 from .._batch.memory import require_memory
-from .._batch.workers import progress_bar
+from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, as_number, check_choice, host_generator
 from .._model.effort import with_enough_steps
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.marginal import MarginalLikelihood
 from .._model.problem import InverseProblem, check_problem
 from .._optimise.descent import Landscape
-from .._optimise.search import Survey, survey
-from .driver import Trace, run_chains
+from .._optimise.search import Survey, check_searchable, survey
+from .driver import Trace, compile_chains, run_chains
 from .frames import Frames
 from .samples import Samples
 
@@ -52,7 +52,9 @@ def sample(
     if not 0 < as_number(target_acceptance, "target_acceptance") < 1:
         raise ValueError(f"target_acceptance must lie between 0 and 1, got {target_acceptance}")
     require_memory(4 * chains * draws * problem.prior.dimension, f"{chains} x {draws} draws")
-    found = survey(problem)
+    check_searchable(problem)
+    with meanwhile(lambda: compile_chains(problem, chains)):
+        found = survey(problem)
     shares = found.shares[found.shares > _SMALLEST_SHARE]
     modes = found.modes[: len(shares)]
     frames = Frames.around(

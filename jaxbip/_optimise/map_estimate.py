@@ -12,7 +12,7 @@ from .._model.forward import OutOfSteps
 from .._model.problem import InverseProblem, check_problem
 from .curvature import examine
 from .reference import check_reference
-from .search import MAX_STEPS, STARTS, Scouts
+from .search import MAX_STEPS, STARTS, Scouts, check_searchable
 
 _MOST_NEWTON_UNKNOWNS = 256
 
@@ -42,6 +42,7 @@ def map_estimate(
     of a posterior standard deviation; with more, that the density stopped changing.
     """
     check_problem(problem)
+    check_searchable(problem, dense=False)
     starts, max_steps = as_count(starts, "starts"), as_count(max_steps, "max_steps")
     if optimiser is not None and not hasattr(optimiser, "update"):
         raise ValueError(f"optimiser must be an optax optimiser, got {optimiser!r}")

@@ -15,7 +15,7 @@ from .curvature import Mode, examine
 from .descent import Descent, Landscape
 from .reference import check_reference
 
-MOST_DENSE_UNKNOWNS = 4096
+_MOST_DENSE_UNKNOWNS = 4096
 STARTS, MAX_STEPS = 32, 500
 _MOST_STARTS, _MOST_MODES = 256, 32
 _NEGLIGIBLE_ENERGY = 30.0
@@ -26,10 +26,6 @@ class Scouts:
     """Prior draws and their energies, and the order in which they become starts."""
 
     def __init__(self, problem: InverseProblem, key: Any, of_u: bool, starts: int):
-        if is_traced(problem):
-            raise ValueError(
-                "problem must be concrete: searches cannot run under jit, vmap or grad"
-            )
         self.generator = host_generator(key)
         count = max(starts, int(np.clip(2**22 // problem.prior.dimension, 64, 1024)))
         self.points = problem.prior.white_draws(self.generator, count)
@@ -94,13 +90,19 @@ class Survey:
         return masses / masses.sum()
 
 
-def survey(problem: InverseProblem, key: Any = None) -> Survey:
-    """Search for all modes that carry mass. Without a key, once per problem."""
-    if problem.prior.dimension > MOST_DENSE_UNKNOWNS:
+def check_searchable(problem: InverseProblem, dense: bool = True) -> None:
+    if is_traced(problem):
+        raise ValueError("problem must be concrete: searches cannot run under jit, vmap or grad")
+    if dense and problem.prior.dimension > _MOST_DENSE_UNKNOWNS:
         raise ValueError(
-            f"problem must have at most {MOST_DENSE_UNKNOWNS} unknowns for a dense Laplace "
+            f"problem must have at most {_MOST_DENSE_UNKNOWNS} unknowns for a dense Laplace "
             f"approximation, got {problem.prior.dimension}"
         )
+
+
+def survey(problem: InverseProblem, key: Any = None) -> Survey:
+    """Search for all modes that carry mass. Without a key, once per problem."""
+    check_searchable(problem)
 
     def search(key: Any) -> Survey:
         copy = problem.with_likelihood(problem.likelihood)  # a memo must not hold its owner

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._batch.workers import progress_bar
+from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, as_vector, child_key, host_generator
+from .._distance.density import density_at
 from .._distance.pair import same_prior
 from .._model.effort import with_enough_steps
 from .._model.problem import InverseProblem, check_problem
@@ -51,9 +52,10 @@ def convergence_study(
         raise ValueError(
             f"approximate must be a function of the size, got {type(approximate).__name__}"
         )
-    randoms = [_checked(problem, approximate(int(size)), size) for size in sizes]
+    with meanwhile(lambda: density_at(problem, np.zeros((1, problem.prior.dimension)))):
+        randoms = [_checked(problem, approximate(int(size)), size) for size in sizes]
+        found = survey(problem)
     laws = [random.law for random in randoms]
-    found = survey(problem)
 
     def run(problem: InverseProblem) -> Any:
         reference = Reference(problem, found, host_generator(key), points)

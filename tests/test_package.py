@@ -1,0 +1,119 @@
+"""Imports, precision, the command, the ready-made problems and the documentation's code."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxbip as jb
+from jaxbip._cli import main
+
+ROOT = Path(__file__).parents[1]
+LAYERS = "_core _batch _model _forward _optimise _mcmc _distance _approximate plot _study problems"
+
+
+def run_python(code, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=environment | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_import_turns_on_double_precision_and_starts_nothing():
+    code = """
+import json, sys, jax, jaxbip
+jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
+print(json.dumps([str(jax.numpy.ones(1).dtype), "matplotlib" in sys.modules]))
+"""
+    assert run_python(code) == ["float64", False]
+
+
+def test_float32_is_right_or_unresolved():
+    code = """
+import json, jaxbip as jb
+problem = jb.problems.fitzhugh_nagumo()
+approximate = lambda n: jb.randomise_solver(problem, n)
+curve = jb.convergence_study(problem, approximate, [120, 160, 240, 320, 1600], key=0, realisations=64).sample
+converged = jb.sample(problem, key=0, draws=500).converged
+print(json.dumps([str(problem.data.dtype), curve.resolved.tolist(), curve.rate, converged]))
+"""
+    dtype, resolved, rate, converged = run_python(code, JAX_ENABLE_X64="0")
+    assert dtype == "float32" and converged
+    assert resolved[0] and not resolved[-1]
+    assert rate == pytest.approx(4, abs=0.3)
+
+
+def test_folders_import_only_from_earlier_ones():
+    layers = LAYERS.split()
+    for path in (ROOT / "jaxbip").glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                assert layers.index(node.module.split(".")[0]) < layers.index(path.parent.name), (
+                    path
+                )
+
+
+def test_the_command_prints_rates_and_writes_the_plot(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    main(["study", "fitzhugh-nagumo", "--realisations", "128"])
+    rates = re.findall(r"rate +([\d.]+)", capsys.readouterr().out)
+    assert list(map(float, rates)) == pytest.approx([4, 4], abs=0.15)
+    assert (tmp_path / "fitzhugh-nagumo-study.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["nothing"],
+        ["sir", "--sizes", "0"],
+        ["sir", "--plot", "no/such/folder.png"],
+        ["sir", "--plot", "a.txt"],
+    ],
+)
+def test_the_command_fails_cleanly(arguments, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["study", *arguments])
+    output = capsys.readouterr()
+    assert stop.value.code != 0 and "error:" in output.err and output.out == ""
+
+
+@pytest.mark.parametrize(
+    ("build", "truth", "options"),
+    [
+        (jb.problems.sir, [0.4, 0.15], {"positive": True}),
+        (jb.problems.lorenz63, [10, 28, 8 / 3], {}),
+    ],
+)
+def test_ready_made_problems_recover_their_truth_and_converge(build, truth, options):
+    problem = build()
+    fit = jb.laplace(problem)
+    assert np.all(np.abs(fit.mean - np.array(truth)) < 4 * fit.sd)
+    np.testing.assert_array_equal(build(data=problem.data + 1).data, problem.data + 1)
+    study = jb.convergence_study(
+        problem,
+        lambda n: jb.randomise_solver(problem, n, "heun", **options),
+        [320, 640, 1280],
+        key=0,
+        realisations=128,
+    )
+    assert study.sample.rate == pytest.approx(2, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_documentation_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    text = page.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
