@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     study = parser.add_subparsers(dest="command", required=True).add_parser(
         "study",
         help="measure how a randomised ODE solver's posteriors converge",
-        description="Print the Hellinger distances from the exact posterior and their rates, and plot them.",
+        description="Print and plot Hellinger distances from the exact posterior, and their rates.",
     )
     study.add_argument("problem", choices=_STUDIES)
     study.add_argument("--method", choices=METHODS, default="rk4", help="default: rk4")
@@ -43,8 +43,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
     path = options.plot or Path(f"{options.problem}-study.png")
-    if not path.parent.is_dir():
-        parser.error(f"--plot must be in a folder that exists, got {path}")
+    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        parser.error(
+            f"--plot must be a .png, .pdf or .svg file in a folder that exists, got {path}"
+        )
     try:
         _study(options, path)
     except (ValueError, RuntimeError, OSError) as error:

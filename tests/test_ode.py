@@ -15,7 +15,11 @@ def oscillator(t, z, u):
     return jnp.stack([z[1], -(u**2) * z[0]])
 
 
-@pytest.mark.parametrize("solver", ["tsit5", "dopri8", diffrax.Dopri5()], ids=str)
+@pytest.mark.parametrize(
+    "solver",
+    ["tsit5", "dopri8", diffrax.Dopri5(), diffrax.Kvaerno5()],
+    ids=["tsit5", "dopri8", "dopri5", "kvaerno5"],
+)
 def test_values_and_gradients_match_the_closed_form(solver):
     times = np.array([0.0, 0.7, 3.0, 10.0])
     ode = jb.ODE(oscillator, [1, 0], times, solver=solver, observe=lambda path, u: path[:, 0])

@@ -52,9 +52,9 @@ def test_methods_have_their_order(logistic, method, order):
 
 def test_tsit5_takes_the_same_steps_as_diffrax(logistic):
     term = diffrax.ODETerm(lambda t, z, u: t * z * (1 - z))
-    expected = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 2, 0.5, 0.1).ys[0]
+    expected = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 2, 0.5, jnp.array(0.1)).ys[0]
     random = jb.randomise_solver(logistic, 4, "tsit5", scale=0)
-    assert random.draw(KEY).forward(1.0)[0] == pytest.approx(expected, rel=1e-13)
+    assert random.draw(KEY).forward(1.0)[0] == pytest.approx(float(expected), rel=1e-13)
     assert (random.law.order, as_method(diffrax.Dopri8()).order) == (5, 8)
 
 

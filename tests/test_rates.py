@@ -51,7 +51,7 @@ def test_biased_noise_attains_the_worst_case(method, q, p):
 
 def test_calibrated_noise_follows_p():
     assert_rates("on", 1, 2, method="heun", order=1, sizes=[64, 128, 256])
-    assert_rates("on", 2, 4, method="rk4", order=2, sizes=[8, 16, 32])
+    assert_rates("on", 2, 4, method="rk4", order=2, sizes=[64, 128, 256])
 
 
 def test_defaults():

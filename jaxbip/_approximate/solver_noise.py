@@ -26,7 +26,8 @@ _BOUND = math.sqrt(3)  # of a uniform variable with variance one
 class SolverNoise(Law):
     """Over a share theta of a step of length h, with standard variables eta and zeta,
 
-        xi = scale tau^p [sqrt(h) (theta eta + sqrt(theta (1 - theta)) zeta) + bias theta h / sqrt(tau)].
+        xi = scale tau^p [sqrt(h) b + bias theta h / sqrt(tau)],
+        b = theta eta + sqrt(theta (1 - theta)) zeta.
 
     So xi is continuous in time, has the variance of a Brownian motion, ends at the step's own
     kick, and does not depend on which times are observed.
@@ -62,9 +63,13 @@ class SolverNoise(Law):
         return Kicks(self._scaled(eta, lengths, 1), partial, self.form)
 
     def _standard(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        # Drawn flat: a short last axis would keep the generator from vectorising.
+        count = math.prod(shape)
         if self.bounded:
-            return jax.random.uniform(key, shape, minval=-_BOUND, maxval=_BOUND)
-        return jax.random.normal(key, shape)
+            flat = jax.random.uniform(key, (count,), minval=-_BOUND, maxval=_BOUND)
+        else:
+            flat = jax.random.normal(key, (count,))
+        return jax.lax.optimization_barrier(flat).reshape(shape)
 
     def _scaled(self, standard: jax.Array, length: jax.Array, theta: Any) -> jax.Array:
         tau = self.grid.tau

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.inputs import as_finite, as_vector, check_choice, epsilon
+from .newton import find_root
 
 MOST_SPLIT_COMPONENTS = 8
 State = Any
@@ -68,32 +69,17 @@ class ImplicitMethod:
         def residual(stage: jax.Array) -> jax.Array:
             return stage - z - self.theta * speed * h * field(t + self.theta * h, stage)
 
-        def solve_linear(function: Callable[..., jax.Array], right: jax.Array) -> jax.Array:
-            return jnp.linalg.solve(jax.jacfwd(function)(right), right)
+        def allowed(stage: jax.Array) -> jax.Array:
+            # Convergence is quadratic, so the root is far more accurate than its last change.
+            size = jnp.abs(stage) + 1e-3 * jnp.max(jnp.abs(stage) + jnp.abs(before))
+            return epsilon() ** 0.6 * size
 
-        stage = jax.lax.custom_root(residual, z, _newton, solve_linear)
+        before = jax.lax.stop_gradient(z)
+        stage = find_root(residual, before, allowed, 50)
         return z + (stage - z) / self.theta
 
 
 Method = ExplicitMethod | ImplicitMethod
-
-
-def _newton(residual: Callable[[jax.Array], jax.Array], guess: jax.Array) -> jax.Array:
-    """The root near `guess`, or NaN."""
-
-    def unsettled(root: jax.Array, change: jax.Array) -> jax.Array:
-        # Convergence is quadratic, so the root is far more accurate than its last change.
-        size = jnp.abs(root) + 1e-3 * jnp.max(jnp.abs(root) + jnp.abs(guess))
-        return jnp.any(jnp.abs(change) > epsilon() ** 0.6 * size)
-
-    def iterate(carry: Any) -> Any:
-        count, root, _ = carry
-        change = jnp.linalg.solve(jax.jacfwd(residual)(root), residual(root))
-        return count + 1, root - change, unsettled(root - change, change)
-
-    start = (0, guess, jnp.array(True))
-    _, root, failed = jax.lax.while_loop(lambda carry: carry[2] & (carry[0] < 50), iterate, start)
-    return jnp.where(failed, jnp.nan, root)
 
 
 def explicit_method(a: Any, b: Any, c: Any = None) -> ExplicitMethod:

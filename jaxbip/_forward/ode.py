@@ -11,9 +11,10 @@ import numpy as np
 from .._core.functions import as_unknown
 from .._core.inputs import PyTree, as_count, as_positive, epsilon, on_device
 from .._model.forward import AdaptiveModel, OutOfSteps
-from .adaptive import Integrator, as_solver, integrate
+from .adaptive import Integrator, integrate
 from .grid import build_grid
 from .methods import as_method
+from .pairs import as_solver
 from .stepping import SteppedODE
 from .system import System
 from .timeline import Timeline
@@ -61,6 +62,8 @@ class ODE(AdaptiveModel):
     ):
         self.system = System(vector_field, initial_state, observe, jump)
         self.timeline = Timeline(times, t0, breaks)
+        if jump is not None and not self.timeline.has_breaks:
+            raise ValueError("jump needs breaks, the times at which it acts; got none")
         rtol = as_positive(max(1e-10, 8 * epsilon()) if rtol is None else rtol, "rtol")
         atol = as_positive(rtol / 100 if atol is None else atol, "atol")
         self.integrator = Integrator(

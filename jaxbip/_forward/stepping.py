@@ -9,13 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._batch.workers import on_cpu
+from .._core.derivatives import forward_differentiated
 from .._core.functions import as_unknown
-from .._core.inputs import PyTree
+from .._core.inputs import PyTree, tree_size
 from .._model.forward import ForwardModel
 from .grid import Grid, Steps
 from .tracing import specialised
 from .methods import MOST_SPLIT_COMPONENTS, ExplicitMethod, Method, State
 from .system import System
+
+
+_MOST_FORWARD_UNKNOWNS = 8
 
 
 class Kicks(eqx.Module):
@@ -33,8 +37,9 @@ class Kicks(eqx.Module):
 class SteppedODE(ForwardModel):
     """An ODE solved by `method` on `grid`.
 
-    With `batched`, step counts are loop bounds and only the observed states are kept. That is
-    the fastest way to run many solves, but it has no reverse-mode derivative.
+    Step counts are loop bounds and only the observed states are kept, so derivatives run in
+    forward mode. With many unknowns, a scan that stores every state allows reverse mode instead.
+    `batched` tunes the steps for many solves side by side, and gives up derivatives.
     """
 
     system: System
@@ -51,10 +56,13 @@ class SteppedODE(ForwardModel):
 
     def path(self, u: PyTree) -> jax.Array:
         """Flat states at the observation times."""
+        if self.batched or tree_size(u) > _MOST_FORWARD_UNKNOWNS:
+            return self._path(u, reversible=not self.batched)
+        return forward_differentiated(lambda u: (self._path(u, reversible=False), None), u)[0]
+
+    def _path(self, u: PyTree, reversible: bool) -> jax.Array:
         grid, stepper = self.grid, _Stepper(self, u)
-        if self.batched:
-            _, states = stepper.visit_observations(lambda _, j, z: (None, z), None)
-        else:
+        if reversible:
             last, before = jax.lax.scan(
                 lambda z, k: (stepper.whole(k, z), z), stepper.start, jnp.arange(grid.size)
             )
@@ -62,6 +70,8 @@ class SteppedODE(ForwardModel):
                 lambda z, earlier: jnp.concatenate([earlier, z[None]])[grid.reached], last, before
             )
             states = jax.vmap(stepper.partial)(jnp.arange(len(grid.reached)), nodes)
+        else:
+            _, states = stepper.visit_observations(lambda _, j, z: (None, z), None)
         path = jnp.stack(states).T if stepper.is_split else states
         return path if grid.rank is None else path[grid.rank]
 
@@ -115,7 +125,7 @@ class _Stepper:
             total, output = visit(total, j, self.partial(j, z))
             return (_row(reached, j), z, total), output
 
-        start = (jnp.zeros_like(reached[0]), self.start, total)
+        start: Any = (jnp.zeros_like(reached[0]), self.start, total)
         (*_, total), outputs = jax.lax.scan(next_observation, start, jnp.arange(len(reached)))
         return total, outputs
 

@@ -58,6 +58,10 @@ class InverseProblem(eqx.Module):
         if not isinstance(forward, ForwardModel):
             forward = FunctionModel(Function(forward, "forward"))
         prediction = jax.eval_shape(lambda u: forward.solve(u)[0], u)
+        if not isinstance(prediction, jax.ShapeDtypeStruct):
+            raise ValueError(
+                "forward must return one array; give an ODE with a pytree state observe=..."
+            )
         kind = (
             GaussianObservations if isinstance(noise, GaussianNoise) else DistributionObservations
         )

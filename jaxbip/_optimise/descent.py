@@ -17,6 +17,7 @@ from .._model.problem import InverseProblem
 
 Objective = Callable[[jax.Array], jax.Array]
 _PATIENCE = 3
+_FAILED, _UNSOLVED = 2.0**100, 2.0**101  # stand for inf and NaN, which a line search would lose
 
 
 class Descent(NamedTuple):
@@ -42,6 +43,7 @@ class Landscape:
         program = functools.partial(_descend, optimiser=optimiser)
         found = map_chunks(program, shared, starts / self.scale, 8 if on_cpu() else 256)
         point, energy, gradient = (np.asarray(part, float) for part in found[:3])
+        energy = np.select([energy >= _UNSOLVED, energy >= _FAILED], [np.nan, np.inf], energy)
         return Descent(point * self.scale, energy, gradient / self.scale, found.stopped)
 
     def evaluate(self, points: np.ndarray) -> Descent:
@@ -58,7 +60,10 @@ def _descend(shared: Any, starts: jax.Array, optimiser: Any) -> Descent:
 
     def energy(x: jax.Array) -> jax.Array:
         w = x * scale
-        return of_u * problem.prior.log_jacobian(w) - problem.white_log_density(w)
+        log_density = problem.white_log_density(w)
+        value = of_u * problem.prior.log_jacobian(w) - log_density
+        failure = jnp.where(jnp.isnan(log_density), _UNSOLVED, _FAILED)
+        return jnp.where(jnp.abs(value) < _FAILED, value, failure)
 
     def descend(start: jax.Array) -> Descent:
         return minimise(energy, start, max_steps, optimiser)
@@ -81,7 +86,7 @@ def minimise(
         change = jnp.abs(current.energy - last.energy)
         moving = change > 64 * epsilon() * (1 + jnp.abs(current.energy))
         stalls = jnp.where(moving, 0, stalls + 1)
-        stopped = (stalls >= _PATIENCE) | ~jnp.isfinite(current.energy)
+        stopped = (stalls >= _PATIENCE) | ~(current.energy < _FAILED)
         return count + 1, stalls, current._replace(stopped=stopped), point, state
 
     unseen = Descent(

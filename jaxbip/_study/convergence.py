@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._batch.memory import require_memory
 from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, as_vector, child_key, host_generator
 from .._distance.density import density_at
@@ -48,6 +49,7 @@ def convergence_study(
         raise ValueError(f"sizes must hold one or more distinct numbers, got {sizes}")
     key, count = as_key(key), as_count(realisations, "realisations", minimum=4)
     points = None if points is None else as_count(points, "points")
+    require_memory(256 * (points or 0) + count, "the points and realisations of this study")
     if not callable(approximate):
         raise ValueError(
             f"approximate must be a function of the size, got {type(approximate).__name__}"
