@@ -21,8 +21,7 @@ BENCHMARKS = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
 names = parser.parse_args().only
-print(
-    f"Python {platform.python_version()}, jax {jax.__version__}, {os.cpu_count()} cores, {jax.devices()[0].device_kind}\n"
-)
+versions = f"Python {platform.python_version()}, jax {jax.__version__}"
+print(f"{versions}, {os.cpu_count()} cores, device: {jax.devices()[0].device_kind}\n")
 for name in names:
     BENCHMARKS[name]()

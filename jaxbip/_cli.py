@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import problems
 from ._approximate.randomise_solver import randomise_solver
-from ._forward.methods import METHODS
+from ._forward.methods import METHODS, as_method
 from ._study.convergence import convergence_study
 
 _STUDIES = {
@@ -16,6 +16,9 @@ _STUDIES = {
     "lotka-volterra": (problems.lotka_volterra, (20, 40, 80, 160, 320)),
     "sir": (problems.sir, (10, 20, 40, 80, 160)),
 }
+
+
+_MORE_STEPS = {1: 16, 2: 4}  # by the order of the method; the sizes above suit order four
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -61,7 +64,8 @@ def _study(options: argparse.Namespace, path: Path) -> None:
         lambda steps: randomise_solver(
             problem, steps, options.method, order=options.order, scale=options.scale
         ),
-        options.sizes or sizes,
+        options.sizes
+        or [size * _MORE_STEPS.get(as_method(options.method).order, 1) for size in sizes],
         key=options.seed,
         realisations=options.realisations,
     )

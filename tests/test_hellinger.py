@@ -248,3 +248,22 @@ def test_bad_input_is_named():
         jb.hellinger(a, jb.RandomProblem(a, potential=lambda u, key: 0.0))
     with pytest.raises(ValueError, match="needs Linear"):
         jb.hellinger(decay_problem(), decay_problem(), method="gaussian")
+
+
+def lattice(centre, frequency):
+    def potential(u):
+        return 50 * jnp.sum(jnp.sin(frequency * u) ** 2)
+
+    return jb.InverseProblem(dist.Normal(np.array([centre, 0.0]), 1.0), potential=potential)
+
+
+def test_dozens_of_modes_are_covered_and_thousands_are_refused():
+    # The second coordinate is independent, and the same on both sides.
+    expected = grid_distance(
+        *(-((GRID - m) ** 2) / 2 - 50 * np.sin(3 * GRID) ** 2 for m in (0, 0.5))
+    )
+    assert jb.hellinger(lattice(0.0, 3), lattice(0.5, 3)).distance == pytest.approx(
+        expected, rel=0.02
+    )
+    with pytest.raises(RuntimeError, match="too many modes"):
+        jb.laplace(lattice(0.0, 40))

@@ -148,7 +148,9 @@ def test_running_out_of_steps_is_not_zero_likelihood():
     assert np.isnan(starved.potential(1.0))
     with pytest.raises(RuntimeError, match="ran out of steps"):
         starved.forward(1.0)
-    assert jb.map_estimate(starved).u == pytest.approx(jb.map_estimate(decay_problem()).u, abs=1e-7)
+    assert jb.map_estimate(starved).u == pytest.approx(
+        float(jb.map_estimate(decay_problem()).u), abs=1e-7
+    )
 
 
 def test_a_hopelessly_stiff_problem_raises():

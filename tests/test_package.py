@@ -41,7 +41,8 @@ def test_float32_is_right_or_unresolved():
 import json, jaxbip as jb
 problem = jb.problems.fitzhugh_nagumo()
 approximate = lambda n: jb.randomise_solver(problem, n)
-curve = jb.convergence_study(problem, approximate, [120, 160, 240, 320, 1600], key=0, realisations=64).sample
+sizes = [120, 160, 240, 320, 1600]
+curve = jb.convergence_study(problem, approximate, sizes, key=0, realisations=64).sample
 converged = jb.sample(problem, key=0, draws=500).converged
 print(json.dumps([str(problem.data.dtype), curve.resolved.tolist(), curve.rate, converged]))
 """

@@ -213,3 +213,49 @@ def test_numpyro_model_and_log_densities_agree():
     white = problem.white_log_density(problem.prior.to_white(u))
     assert white == pytest.approx(problem.log_density(u) + np.log(0.7 * 2**4))
     assert problem.log_density({"level": U, "sd": -1.0}) == -np.inf
+
+
+GAIN, OFFSET = 1.0, np.zeros(4)
+
+
+def reads_globals(u, *_):
+    return GAIN * u + OFFSET
+
+
+def field_that_reads_globals(t, z, u):
+    return reads_globals(u)
+
+
+def noise_that_reads_globals(prediction, u):
+    return dist.Normal(reads_globals(prediction), 1.0)
+
+
+def potential_that_reads_globals(u, *_):
+    return 0.5 * jnp.sum((DATA - reads_globals(u)) ** 2)
+
+
+UNIT = jb.GaussianNoise(1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: jb.InverseProblem(PRIOR, reads_globals, DATA, UNIT),
+        lambda: jb.InverseProblem(PRIOR, jb.Linear(reads_globals, (4, 4)), DATA, UNIT),
+        lambda: jb.InverseProblem(
+            PRIOR, jb.ODE(field_that_reads_globals, np.zeros(4), [1]), DATA, UNIT
+        ),
+        lambda: jb.InverseProblem(PRIOR, potential=potential_that_reads_globals),
+        lambda: direct(DATA, noise_that_reads_globals),
+        lambda: jb.RandomProblem(direct(DATA, UNIT), reads_globals).draw(0),
+    ],
+)
+def test_a_problem_keeps_the_globals_that_it_was_built_with(build, monkeypatch):
+    problems, expected = [], []
+    for gain, offset in ((1.0, 0.0), (1 + 1e-9, 0.0), (2.0, 0.0), (2.0, 1.0)):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        monkeypatch.setitem(globals(), "OFFSET", np.full(4, offset))
+        problems.append(build())
+        expected.append(gain * (gain * U + offset - DATA))
+    OFFSET[:] = 99
+    np.testing.assert_allclose([jax.grad(p.potential)(U) for p in problems], expected, rtol=0, atol=1e-12)

@@ -135,3 +135,32 @@ def test_progress_is_shown_on_request(capsys):
 def test_bad_input_is_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def _count_rows(shared, row):
+    return jax.pure_callback(
+        lambda rows: np.full(rows.shape, rows.size), row, row, vmap_method="expand_dims"
+    )
+
+
+def test_long_noise_is_held_a_few_realisations_at_a_time():
+    def rows_at_once(row_size):
+        return map_table(_count_rows, _entry, 0.0, np.arange(64), np.zeros(1), 256, row_size).max()
+
+    assert (rows_at_once(10), rows_at_once(10**7)) == (64, 1)
+
+
+def test_accelerator_layouts_give_the_same_answers(monkeypatch):
+    def answers():
+        problem = decay_problem(OFF_GRID)
+        table = jb.randomise_solver(problem, 8, scale=1.0).potentials(
+            KEY, np.linspace(0, 2, 300), 40
+        )
+        return table, jb.sample(problem, key=KEY, warmup=0, draws=4).draws["u"]
+
+    on_cpu = answers()
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for result, expected in zip(answers(), on_cpu):
+        np.testing.assert_allclose(result, expected, rtol=1e-6)
+    jax.clear_caches()

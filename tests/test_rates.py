@@ -88,3 +88,9 @@ def test_rate_intervals_cover():
     low, high = np.transpose([fit_rate(sizes, d, 0.1 * d, sizes > 0).interval for d in distances])
     assert np.mean((low < 1) & (high > 1)) > 0.93
     assert np.isnan(fit_rate(sizes, distances[0], 0 * sizes, sizes == 1).value)
+
+
+def test_a_slope_that_has_not_settled_is_not_a_rate():
+    sizes = np.array([1, 2, 4])
+    distance = 0.1 * np.array([1, 2.0**-4, 2.0**-6.5])
+    assert np.isnan(fit_rate(sizes, distance, 0.01 * distance, sizes > 0).value)

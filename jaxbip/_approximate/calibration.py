@@ -3,13 +3,14 @@
 import jax
 import numpy as np
 
+from .._batch.engine import map_rows
 from .._core.inputs import PyTree, epsilon, on_device
 from .._core.memo import remembered
 from .._forward.grid import Grid, build_grid
 from .._forward.methods import Method
 from .._forward.ode import ODE
 from .._forward.stepping import SteppedODE
-from .._model.problem import InverseProblem
+from .._model.problem import InverseProblem, white_potential
 from .._optimise.search import survey
 from .solver_noise import SolverNoise
 
@@ -22,12 +23,40 @@ def calibrated_scale(
 ) -> np.ndarray:
     """The scale at which, at the reference step, the paths' spread equals the method's error.
 
-    The reference step is the longest of T/8, T/16, ... with an error under 1% of each
-    component's variation. It depends on the problem and the method alone, so the noise at
-    other steps follows `order`.
+    Both are measured at the longest of the steps T/8, T/16, ... whose error is under 1% of each
+    component's variation, and carried to the reference step by the method's order. That is the
+    step whose error would move the posterior by a Hellinger distance of 1/2. It depends on the
+    problem and the method alone, so the noise at other steps follows `order`.
     """
     kick, tau = remembered(problem, (method, form), lambda: _calibrate(problem, method, form))
-    return kick / tau ** (order + 0.5)
+    scale = kick / tau ** (method.order + 0.5)
+    if order == method.order:  # any reference step gives the same
+        return scale
+    reference = tau * remembered(problem, (method, "step"), lambda: _coarsening(problem, method))
+    return scale * reference ** (method.order - order)
+
+
+def _coarsening(problem: InverseProblem, method: Method) -> float:
+    """The reference step over the measured one. It is at most T/2."""
+    steps, ode = reference_path(problem, method)[0], problem.forward
+    points = survey(problem).modes[0].draws(np.random.default_rng(0), _REALISATIONS)
+    coarse, fine = (
+        map_rows(
+            white_potential,
+            problem.with_forward(_solver(ode, method, build_grid(ode.timeline, n))),
+            points,
+        )
+        for n in (steps, 4 * steps)
+    )
+    finite = np.isfinite(coarse) & np.isfinite(fine)
+    distance = np.std(coarse[finite] - fine[finite]) / np.sqrt(8) if finite.sum() > 1 else 0.5
+    return float(min((0.5 / max(distance, epsilon())) ** (1 / method.order), steps / 2))
+
+
+def _solver(ode: ODE, method: Method, grid: Grid) -> SteppedODE:
+    """Padded, so that all the sizes share one or two compiled programs."""
+    capacity = 2**14 if grid.size <= 2**14 else max(2**21, grid.size)
+    return SteppedODE(ode.system, grid.padded(capacity, True), method, batched=True)
 
 
 def mode_of(problem: InverseProblem) -> PyTree:
@@ -36,7 +65,7 @@ def mode_of(problem: InverseProblem) -> PyTree:
 
 
 def reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.ndarray, np.ndarray]:
-    """At the mode: the reference number of steps, an accurate path, and each component's error."""
+    """At the mode: the number of steps measured, an accurate path, and each component's error."""
     return remembered(problem, (method, "path"), lambda: _reference_path(problem, method))
 
 
@@ -44,12 +73,10 @@ def _reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.nd
     ode, u = problem.forward, mode_of(problem)
 
     def path(steps: int) -> np.ndarray:
-        # Padding lets all the sizes share one or two compiled programs.
-        grid = _sampled_grid(ode, steps).padded(2**14 if steps < 2**13 else 2**21, True)
-        return np.asarray(_path(SteppedODE(ode.system, grid, method, batched=True), u), float)
+        return np.asarray(_path(_solver(ode, method, _sampled_grid(ode, steps)), u), float)
 
     paths = [path(8), path(16)]
-    for steps in 2 ** np.arange(3, 19):
+    for steps in (2**power for power in range(3, 19)):
         paths.append(path(4 * steps))
         coarse, fine = paths[-3], paths[-1]
         with np.errstate(invalid="ignore", over="ignore"):
@@ -59,7 +86,7 @@ def _reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.nd
                 np.all(error <= _RELATIVE_ERROR * fine.std(axis=0) + rounding)
                 and np.isfinite(error + rounding).all()
             ):
-                return int(steps), fine, np.where(error > rounding, error, 0)
+                return steps, fine, np.where(error > rounding, error, 0)
     raise ValueError(
         f"scale cannot be calibrated: {steps} steps of this method still leave an error over 1% "
         "at the mode. Give scale=..., or use an implicit method if the system is stiff"
@@ -67,7 +94,7 @@ def _reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.nd
 
 
 def _calibrate(problem: InverseProblem, method: Method, form: str) -> tuple[np.ndarray, float]:
-    """The sd of one step's noise at the reference step, and that step's length."""
+    """The sd of one step's noise at the measured step, and that step's length."""
     steps, path, error = reference_path(problem, method)
     ode, u, live = problem.forward, mode_of(problem), error > 0
     grid = _sampled_grid(ode, steps)
@@ -81,10 +108,8 @@ def _calibrate(problem: InverseProblem, method: Method, form: str) -> tuple[np.n
         generator.standard_normal((_REALISATIONS, n, len(kick))) for n in (grid.size, _TIMES)
     )
     for _ in range(3):  # the spread is nearly, not exactly, linear in the noise
-        numbers = (kick / np.sqrt(tau), 0.0, 0.0)
-        law = SolverNoise(
-            ode.system, grid, *map(on_device, numbers), len(error), method, form, bounded=False
-        )
+        scale, zero = on_device(kick / np.sqrt(tau)), on_device(0.0)
+        law = SolverNoise(ode.system, grid, scale, zero, zero, len(error), method, form, False)
         paths = np.asarray(_noisy_paths(law, eta, zeta, u), float)
         with np.errstate(invalid="ignore", over="ignore"):
             ratio = _rms(_rms(paths.std(axis=0, ddof=1))[live] / error[live])

@@ -85,12 +85,12 @@ def randomise_solver(
     steps: int,
     method: Any = "rk4",
     *,
-    order: float | None = None,
+    order: Any = None,
     scale: Any = None,
     noise: str = "gaussian",
     perturb: str = "state",
     positive: bool = False,
-    bias: float = 0.0,
+    bias: Any = 0.0,
 ) -> RandomisedSolver:
     """Replace a problem's ODE solver by Z_(k+1) = Psi(Z_k) + xi_k, with xi independent of u.
 
@@ -117,7 +117,7 @@ def randomise_solver(
     ode = problem.forward
     if not isinstance(ode, ODE):
         raise ValueError(
-            "problem must have an ODE as its forward model; use its observe=... to transform the states"
+            "problem must have an ODE as its forward model; its observe=... transforms the states"
         )
     steps, method = as_count(steps, "steps"), as_method(method)
     order = as_positive(method.order if order is None else order, "order")
@@ -134,15 +134,16 @@ def randomise_solver(
         _check_positive(problem, method)
     if scale is None:
         scale = calibrated_scale(problem, method, form, order)
-    numbers = map(on_device, (scale, order, bias))
-    law = SolverNoise(
-        ode.system, grid, *numbers, tree_size(state), method, form, noise == "bounded"
-    )
+    scale, order, bias = map(on_device, (scale, order, bias))
+    size, bounded = tree_size(state), noise == "bounded"
+    law = SolverNoise(ode.system, grid, scale, order, bias, size, method, form, bounded)
     return RandomisedSolver(problem, law, steps)
 
 
 def _as_scale(scale: Any, state: PyTree, form: str) -> Any:
-    parts, structure = jax.tree.flatten(as_state(scale, lambda leaf: as_finite(leaf, "scale")))
+    tree = as_state(scale, lambda leaf: as_finite(leaf, "scale"))
+    parts = jax.tree.leaves(tree)
+    structure: Any = jax.tree.structure(tree)
     shapes = [leaf.shape for leaf in jax.tree.leaves(state)]
     xp: Any = jax.numpy if is_traced(parts) else np
     if len(parts) == 1 and parts[0].size == 1:

@@ -112,6 +112,10 @@ class SolverNoise(Law):
         return min(lanes, 256, max(8, power_of_two_above(512 // size))) if on_cpu() else lanes
 
     @property
+    def noise_size(self) -> int:
+        return (self.grid.size + len(self.grid.reached)) * len(self.scale)
+
+    @property
     def symmetric(self) -> bool:
         return True
 

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
-from .memory import footprint_of, lanes_for, require_memory
+from .memory import footprint_of, lanes_for, require_memory, rows_for
 from .workers import on_cpu, run_all
 
 _CPU_ROWS = 64  # adaptive solves in a chunk wait for its slowest member
-_WIDEST_TILE, _TALLEST_TILE = 256, 1024
+_WIDEST_TILE = 256
 _TILES_PER_BLOCK, _BLOCKS_PER_TASK = 16, 16
 
 
@@ -53,22 +53,26 @@ def map_table(
     rows: PyTree,
     columns: PyTree,
     lanes: int,
+    row_size: int = 1,
     bar: Any = None,
 ) -> np.ndarray:
     """The matrix of `evaluate(shared, realise(shared, row), column)`.
 
     A tile of at most `lanes` entries runs side by side, and one call of the compiled program
-    works through a block of tiles. `realise` runs once for many blocks.
+    works through a block of tiles. `realise` runs once for many blocks, and returns `row_size`
+    numbers.
     """
     height, width = row_count(rows), row_count(columns)
     require_memory(height * width, f"a table of {height} realisations x {width} points")
     tile_width = _even_share(width, min(lanes, _WIDEST_TILE))
-    tile_height = _even_share(height, min(lanes // tile_width, _TALLEST_TILE))
+    most_rows = rows_for(row_size)
+    tile_height = _even_share(height, min(lanes // tile_width, most_rows))
     across = _even_share(
         math.ceil(width / tile_width), min(_TILES_PER_BLOCK, _WIDEST_TILE // tile_width)
     )
     down = _even_share(
-        math.ceil(height / tile_height), max(1, _TILES_PER_BLOCK // across // tile_height)
+        math.ceil(height / tile_height),
+        max(1, min(_TILES_PER_BLOCK // across, most_rows) // tile_height),
     )
     block_height, block_width = down * tile_height, across * tile_width
     program = _blockwise(evaluate, tile_height, tile_width)

@@ -12,6 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from .workers import on_cpu
 
 _CPU_LANES, _CPU_NUMBERS = 4096, 2**19  # the inner loop's arrays stay in cache
+_CPU_NOISE = 2**21
 _ACCELERATOR_LANES, _ACCELERATOR_NUMBERS = 2**20, 2**26
 
 
@@ -32,6 +33,13 @@ def lanes_for(footprint: int) -> int:
         (_CPU_LANES, _CPU_NUMBERS) if on_cpu() else (_ACCELERATOR_LANES, _ACCELERATOR_NUMBERS)
     )
     return 2 ** int(math.log2(min(lanes, max(1, numbers // max(1, footprint)))))
+
+
+def rows_for(row_size: int) -> int:
+    """How many realisations to hold at once when the noise of each is `row_size` numbers."""
+    require_memory(row_size, "the noise of one realisation")
+    numbers = _CPU_NOISE if on_cpu() else _ACCELERATOR_NUMBERS
+    return 2 ** int(math.log2(max(1, numbers // row_size)))
 
 
 def power_of_two_above(count: int) -> int:

@@ -33,6 +33,7 @@ def _call(closure: tuple[Any, PyTree]) -> Any:
 def _of_moving_inputs(primals: Any, tangents: Any) -> tuple[Callable[..., Any], PyTree, PyTree]:
     """Restrict a closure to the inputs that have a tangent."""
     (closure,), (tangent,) = primals, tangents
+    structure: Any
     leaves, structure = jax.tree.flatten(closure)
     directions = structure.flatten_up_to(tangent)
     moving = {i: leaf for i, leaf in enumerate(leaves) if directions[i] is not None}

@@ -32,7 +32,7 @@ def as_floats(value: Any, name: str) -> Any:
     try:
         if hasattr(value, "isna"):  # pandas marks missing entries in several ways
             value = np.where(value.isna(), np.nan, value.to_numpy())
-        array = np.ma.asarray(value)
+        array: Any = np.ma.asarray(value)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"entries of type {array.dtype}")
         return array.astype(float).filled(np.nan).copy()

@@ -25,7 +25,7 @@ class Mixture:
     @classmethod
     def of_modes(cls, found: Survey) -> "Mixture":
         # Minor modes get more than their share, as another posterior may favour them.
-        shares = found.shares + 0.1 * (found.shares > 1e-6) / len(found.modes) + 0.01
+        shares = found.shares + (0.1 * (found.shares > 1e-6) + 0.02) / len(found.modes)
         means = np.array([mode.point for mode in found.modes])
         return cls(shares / shares.sum(), means, np.array([mode.spread for mode in found.modes]))
 

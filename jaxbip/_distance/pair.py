@@ -78,7 +78,7 @@ def allow_for_realisations(
     marginal = [i for i, variant in enumerate(variants) if variant.ndim == 2]
     # Two marginals may share their realisations, so equal groups are left out together.
     if len(marginal) == 2 and variants[0].shape == variants[1].shape:
-        return without_inner_floor(estimate, squared_distances(*variants, 1)[0])
+        return without_inner_floor(estimate, squared_distances(variants[0], variants[1], 1)[0])
     plain = estimate.squared
     for i in marginal:
         left_out = squared_distances(variants[i], log_weights[1 - i], 1)[0]

@@ -52,7 +52,8 @@ class Distance:
     failures: int
 
     def __repr__(self) -> str:
-        return f"Hellinger distance {format_distance(self.distance, self.stderr, self.resolved)} ({self.method})"
+        value = format_distance(self.distance, self.stderr, self.resolved)
+        return f"Hellinger distance {value} ({self.method})"
 
 
 def format_distance(distance: float, stderr: float, resolved: bool) -> str:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from .._core.derivatives import forward_differentiated
 from .._core.inputs import PyTree, epsilon, tree_size
-from .tracing import uses_first_argument
 from .pairs import Arguments, StiffPair
 from .system import System
 from .timeline import Timeline
+from .tracing import uses_first_argument
 
 _MOST_FORWARD_UNKNOWNS = 64
 _FEWEST_FORCED_STEPS = 512

@@ -27,15 +27,15 @@ class Grid(eqx.Module):
     `partial[j]`, which covers `fraction[j]` of the next whole one.
     """
 
-    tau: jax.Array
+    tau: Any
     steps: Steps
     end: jax.Array  # of each step, in the user's time
-    ends_at_break: jax.Array
+    ends_at_break: Any
     starts_at_break: jax.Array
     reached: jax.Array
     partial: Steps
     fraction: jax.Array
-    rank: jax.Array | None  # of each of the user's times; None if they are sorted
+    rank: Any  # of each of the user's times; None if they are sorted
     has_partial_steps: bool = eqx.field(static=True)
 
     @property

@@ -1,6 +1,6 @@
 """Linear forward models."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import scipy.sparse
 from jax.experimental import sparse
 
-from .._core.functions import Function
-from .._core.inputs import PyTree, as_count, as_finite, as_floats, on_device
+from .._core.functions import Function, frozen, replaced
+from .._core.inputs import PyTree, as_count, as_finite, on_device
 from .._model.forward import ForwardModel, as_prediction
 
 
@@ -44,9 +44,12 @@ class Linear(ForwardModel):
                 f"matrix must have shape {shape or '(outputs, unknowns)'}, got {self.shape}"
             )
 
+    def frozen(self, u: PyTree) -> Self:
+        return replaced(self, operator=frozen(self.operator, u))
+
     def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
         parts = [u[name] for name in sorted(u)] if isinstance(u, dict) else [u]
-        flat = jnp.concatenate([jnp.ravel(as_floats(part, "u")) for part in parts])
+        flat = jnp.concatenate([jnp.ravel(part) for part in parts])
         outputs, unknowns = self.shape
         if flat.size != unknowns:
             raise ValueError(f"Linear has {unknowns} columns, but u has {flat.size} entries")

@@ -1,6 +1,5 @@
 """The exact solution of an initial value problem as a forward model."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._core.functions import as_unknown
+from .._core.functions import as_unknown, replaced
 from .._core.inputs import PyTree, as_count, as_positive, epsilon, on_device
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .adaptive import Integrator, integrate
@@ -76,7 +75,11 @@ class ODE(AdaptiveModel):
 
     def __call__(self, u: PyTree) -> jax.Array:
         """G(u), NaN after a blow-up. Running out of steps raises, so that it passes for neither."""
-        return _checked(self, as_unknown(u))
+        u = as_unknown(u)
+        return _checked(self.frozen(u), u)
+
+    def frozen(self, u: PyTree) -> Self:
+        return replaced(self, system=self.system.frozen(u, len(self.timeline.observed_stop)))
 
     @property
     def tolerance(self) -> float:
@@ -102,8 +105,7 @@ class ODE(AdaptiveModel):
         return SteppedODE(self.system, build_grid(self.timeline, steps), method)
 
     def _with(self, **changes: Any) -> Self:
-        integrator = dataclasses.replace(self.integrator, **changes)
-        return eqx.tree_at(lambda ode: ode.integrator, self, integrator)
+        return replaced(self, integrator=replaced(self.integrator, **changes))
 
 
 @eqx.filter_jit

@@ -130,6 +130,7 @@ def as_solver(solver: Any) -> diffrax.AbstractSolver:
         raise ValueError(
             f"solver must be of the Kvaerno family if implicit, got {type(solver).__name__}"
         )
-    if isinstance(solver, diffrax.AbstractERK) and solver.tableau.fsal:
-        return ExplicitPair(solver.tableau)
+    tableau = getattr(solver, "tableau", None)
+    if isinstance(tableau, diffrax.ButcherTableau) and tableau.fsal:
+        return ExplicitPair(tableau)
     return solver

@@ -10,14 +10,12 @@ import numpy as np
 
 from .._batch.workers import on_cpu
 from .._core.derivatives import forward_differentiated
-from .._core.functions import as_unknown
 from .._core.inputs import PyTree, tree_size
 from .._model.forward import ForwardModel
 from .grid import Grid, Steps
-from .tracing import specialised
 from .methods import MOST_SPLIT_COMPONENTS, ExplicitMethod, Method, State
 from .system import System
-
+from .tracing import specialised
 
 _MOST_FORWARD_UNKNOWNS = 8
 
@@ -50,9 +48,6 @@ class SteppedODE(ForwardModel):
 
     def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
         return self.system.predict(self.path(u), u), False
-
-    def __call__(self, u: PyTree) -> jax.Array:
-        return self.solve(as_unknown(u))[0]
 
     def path(self, u: PyTree) -> jax.Array:
         """Flat states at the observation times."""

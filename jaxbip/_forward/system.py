@@ -1,15 +1,15 @@
 """An ODE's functions, acting on flat states."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from .._core.functions import Function, optional_function, value_at
-from .._core.inputs import PyTree, as_finite, on_device, squeezed
+from .._core.functions import Function, frozen, optional_function, replaced, value_at
+from .._core.inputs import PyTree, as_finite, float_dtype, on_device, squeezed
 from .._model.forward import as_prediction
 
 
@@ -30,11 +30,24 @@ class System(eqx.Module):
                 initial_state, lambda leaf: on_device(as_finite(leaf, "initial_state"))
             )
 
+    def frozen(self, u: PyTree, times: int) -> Self:
+        system = replaced(self, initial_state=frozen(self.initial_state, u))
+        state, t = system.state_template(u), jax.ShapeDtypeStruct((), float_dtype())
+        path = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((times, *leaf.shape), leaf.dtype), state
+        )
+        return replaced(
+            system,
+            vector_field=self.vector_field.frozen(t, state, u),
+            jump=frozen(self.jump, t, state, u),
+            observe=frozen(self.observe, path, u),
+        )
+
     def start(self, u: PyTree) -> PyTree:
         return as_state(value_at(self.initial_state, u), lambda leaf: jnp.asarray(leaf, float))
 
     def state_template(self, u: PyTree) -> PyTree:
-        return jax.eval_shape(self.start, u)
+        return jax.eval_shape(lambda u: self.start(u), u)
 
     def flat_start(self, u: PyTree) -> jax.Array:
         return ravel_pytree(self.start(u))[0]

@@ -27,7 +27,7 @@ _ELEMENTWISE = frozenset(
 
 def specialised(field: Callable[..., jax.Array], t: Any, z: jax.Array) -> Callable[[Any, Any], Any]:
     """`field(t, z)` for states like `z`. Given a tuple of scalars, it returns one."""
-    closed = jax.make_jaxpr(field)(t, z)
+    closed: Any = jax.make_jaxpr(field)(t, z)
     program = _Program()
     (output,) = program.record(closed, program.inputs)
 
@@ -89,7 +89,7 @@ class _Program:
         if primitive.name == "jit":
             return self.record(params["jaxpr"], operands)
         by_constant = primitive.name == "div" and not isinstance(operands[1], _Slot)
-        if by_constant and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+        if by_constant and jnp.issubdtype(jnp.result_type(operands[1]), jnp.floating):
             primitive, operands = None, [operands[0], jnp.reciprocal(operands[1])]
         slots = [_Slot(getattr(variable.aval, "shape", ())) for variable in eqn.outvars]
         self.operations.append((primitive, params, operands, slots))

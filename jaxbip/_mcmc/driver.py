@@ -34,7 +34,7 @@ class _Chain(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Transitions `first` to `first + count` of a stage. Transition zero only evaluates the start."""
+    """`count` transitions of a stage from `first` on. Number zero only evaluates the start."""
 
     first: Any
     count: Any
@@ -104,7 +104,8 @@ def _run_block(shared: Any, chains: _Chain) -> tuple[_Chain, Trace]:
 
     def transition(number: Any, chain: _Chain) -> tuple[_Chain, Trace]:
         key = jax.random.fold_in(jax.random.wrap_key_data(chain.key, impl="threefry2x32"), number)
-        step_size = jnp.exp(jnp.where(block.adapting, *chain.averaging[:2]))
+        latest, settled = chain.averaging[:2]
+        step_size = jnp.exp(jnp.where(block.adapting, latest, settled))
         jumps = len(frames.centres) > 1
         key, jump_key = jax.random.split(key) if jumps else (key, key)
         state, info = nuts_transition(problem, frames, key, chain.state, step_size)

@@ -43,7 +43,7 @@ class Frames(NamedTuple):
         return energy - jnp.where(jnp.isfinite(energy), labelling, 0)
 
     def refitted(self, labels: np.ndarray, points: np.ndarray) -> "Frames":
-        """Frames moved towards the mean and covariance of warm-up draws, as far as is significant."""
+        """Frames moved to the mean and covariance of warm-up draws."""
         centres, factors = self.centres.copy(), self.factors.copy()
         for label in range(len(centres)):
             members = points[labels == label]

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.functions import Function
+from .._core.functions import Function, as_unknown, replaced
 from .._core.inputs import PyTree
 
 
@@ -29,7 +29,11 @@ class ForwardModel(eqx.Module):
         """G(u), not finite where the model fails, and whether a solver ran out of steps."""
 
     def __call__(self, u: PyTree) -> jax.Array:
-        return self.solve(u)[0]
+        return self.solve(as_unknown(u))[0]
+
+    def frozen(self, u: PyTree) -> Self:
+        """The model with its functions frozen for unknowns shaped like u; see `Function.frozen`."""
+        return self
 
 
 class AdaptiveModel(ForwardModel):
@@ -66,6 +70,9 @@ class FunctionModel(ForwardModel):
 
     def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
         return as_prediction(self.function(u, *self.arguments), "forward"), False
+
+    def frozen(self, u: PyTree) -> Self:
+        return replaced(self, function=self.function.frozen(u, *self.arguments))
 
 
 def as_prediction(value: Any, name: str) -> jax.Array:

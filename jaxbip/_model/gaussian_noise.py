@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.functions import Function, value_at
+from .._core.functions import Function, frozen, replaced, value_at
 from .._core.inputs import (
     PyTree,
     Shape,
@@ -75,7 +75,7 @@ class GaussianObservations(Observations):
 
     def __init__(self, data: Any, noise: GaussianNoise, prediction: Any, u: PyTree):
         self._set_data(data, prediction.shape)
-        self.noise = noise
+        self.noise = noise = replaced(noise, value=frozen(noise.value, u))
         if isinstance(noise.value, Function):
             self.fixed = None
             jax.eval_shape(lambda u: _whitening(noise, self.observed, u), u)

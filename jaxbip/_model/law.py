@@ -36,6 +36,11 @@ class Law(eqx.Module):
         return lanes_for(footprint_of(_one_potential, self, exact, jax.random.key(0), u))
 
     @property
+    def noise_size(self) -> int:
+        """How many numbers `realise` returns."""
+        return 1
+
+    @property
     def symmetric(self) -> bool:
         return False
 
@@ -92,7 +97,14 @@ class Realisations(eqx.Module):
         """Phi_N for each realisation (rows) at each point (columns), on the host."""
         lanes = self.law.lanes(self.exact, jax.tree.map(lambda leaf: leaf[0], points))
         return map_table(
-            Realisations.noise, Realisations.batch_potential, self, numbers, points, lanes, bar
+            Realisations.noise,
+            Realisations.batch_potential,
+            self,
+            numbers,
+            points,
+            lanes,
+            self.law.noise_size,
+            bar,
         )
 
 

@@ -50,6 +50,7 @@ class DistributionObservations(Observations):
     """Phi = -log p(y), where p is the NumPyro distribution `noise(prediction, u)`."""
 
     noise: Function
+    score: Function
 
     def __init__(self, data: Any, noise: Any, prediction: Any, u: PyTree):
         if isinstance(noise, dist.Distribution) or not callable(noise):
@@ -59,18 +60,15 @@ class DistributionObservations(Observations):
             )
         self._set_data(data, prediction.shape)
         self.noise = noise if isinstance(noise, Function) else Function(noise, "noise")
-        jax.eval_shape(self._check, prediction, u)
+        jax.eval_shape(lambda *args: self._check(_law(self.noise, *args)), prediction, u)
+        score = Function(jax.tree_util.Partial(_misfit, self.noise), "noise")
+        self.score = score.frozen(self.values, self.observed, prediction, u)
 
-    def _law(self, prediction: jax.Array, u: PyTree) -> Any:
-        law = self.noise(prediction, u)
-        if not isinstance(law, dist.Distribution):
-            raise ValueError(f"noise must return a NumPyro distribution, got {type(law).__name__}")
-        while isinstance(law, dist.Independent):
-            law = law.base_dist
-        return law
+    def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
+        return self.score(self.values, self.observed, prediction, u)
 
-    def _check(self, prediction: jax.Array, u: PyTree) -> None:
-        law, shape = self._law(prediction, u), self.values.shape
+    def _check(self, law: Any) -> None:
+        shape = self.values.shape
         if tuple(law.shape()) != shape:
             raise ValueError(
                 f"noise must return a distribution with the data's shape {shape}, got {law.shape()}"
@@ -92,17 +90,28 @@ class DistributionObservations(Observations):
                     f"got {np.asarray(self.values)[outside][0]}"
                 )
 
-    def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
-        law = self._law(prediction, u)
-        observed = jnp.all(self.observed, tuple(range(-law.event_dim, 0)))
-        # Missing entries borrow a real datum, so that their discarded terms have finite gradients.
-        events = self.values.reshape(-1, *law.event_shape)
-        values = jnp.where(self.observed, self.values, events[jnp.argmax(observed)])
-        terms = law.log_prob(values)
-        for valid in _parameter_checks(law):
-            fits = jnp.shape(valid) == observed.shape
-            terms = jnp.where(valid if fits else jnp.all(valid), terms, -jnp.inf)
-        return -jnp.sum(jnp.where(observed, terms, 0))
+
+def _law(noise: Function, prediction: jax.Array, u: PyTree) -> Any:
+    law = noise(prediction, u)
+    if not isinstance(law, dist.Distribution):
+        raise ValueError(f"noise must return a NumPyro distribution, got {type(law).__name__}")
+    while isinstance(law, dist.Independent):
+        law = law.base_dist
+    return law
+
+
+def _misfit(
+    noise: Function, values: jax.Array, mask: jax.Array, prediction: jax.Array, u: PyTree
+) -> jax.Array:
+    law = _law(noise, prediction, u)
+    observed = jnp.all(mask, tuple(range(-law.event_dim, 0)))
+    # Missing entries borrow a real datum, so that their discarded terms have finite gradients.
+    events = values.reshape(-1, *law.event_shape)
+    terms = law.log_prob(jnp.where(mask, values, events[jnp.argmax(observed)]))
+    for valid in _parameter_checks(law):
+        fits = jnp.shape(valid) == observed.shape
+        terms = jnp.where(valid if fits else jnp.all(valid), terms, -jnp.inf)
+    return -jnp.sum(jnp.where(observed, terms, 0))
 
 
 def _parameter_checks(law: Any) -> Iterator[jax.Array]:

@@ -150,6 +150,9 @@ class Prior(eqx.Module):
             }
         return function(self.blocks, *trees)
 
+    def _total(self, function: Any, tree: PyTree) -> Any:
+        return sum(jax.tree.leaves(self._map(function, tree)))
+
     def _split(self, w: jax.Array) -> PyTree:
         if jnp.shape(w) != (self.dimension,):
             raise ValueError(f"w must have shape ({self.dimension},), got {jnp.shape(w)}")
@@ -190,13 +193,13 @@ class Prior(eqx.Module):
 
     def log_jacobian(self, w: jax.Array) -> jax.Array:
         """log |det du/dw|."""
-        return sum(jax.tree.leaves(self._map(_Block.log_jacobian, self._split(w))))
+        return self._total(_Block.log_jacobian, self._split(w))
 
     def white_log_density(self, w: jax.Array) -> jax.Array:
-        return sum(jax.tree.leaves(self._map(_Block.white_log_density, self._split(w))))
+        return self._total(_Block.white_log_density, self._split(w))
 
     def log_prob(self, u: PyTree) -> jax.Array:
-        return sum(jax.tree.leaves(self._map(_Block.log_prob, self.as_point(u))))
+        return self._total(_Block.log_prob, self.as_point(u))
 
     def sample(self, key: Any, shape: Shape = ()) -> PyTree:
         keys = iter(jax.random.split(as_key(key), len(self._list)))

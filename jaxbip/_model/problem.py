@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpyro
 
 from .._core.derivatives import guarded
-from .._core.functions import Function
+from .._core.functions import Function, replaced
 from .._core.inputs import PyTree
 from .forward import AdaptiveModel, ForwardModel, FunctionModel
 from .gaussian_noise import GaussianNoise, GaussianObservations
@@ -52,11 +52,12 @@ class InverseProblem(eqx.Module):
             )
         u = self.prior.template
         if potential is not None:
-            self.likelihood = BarePotential(Function(potential, "potential"))
+            self.likelihood = BarePotential(Function(potential, "potential").frozen(u))
             jax.eval_shape(self.likelihood.potential, u)
             return
         if not isinstance(forward, ForwardModel):
             forward = FunctionModel(Function(forward, "forward"))
+        forward = forward.frozen(u)
         prediction = jax.eval_shape(lambda u: forward.solve(u)[0], u)
         if not isinstance(prediction, jax.ShapeDtypeStruct):
             raise ValueError(
@@ -118,10 +119,10 @@ class InverseProblem(eqx.Module):
         return model
 
     def with_likelihood(self, likelihood: Likelihood) -> Self:
-        return eqx.tree_at(lambda problem: problem.likelihood, self, likelihood)
+        return replaced(self, likelihood=likelihood)
 
     def with_forward(self, forward: ForwardModel) -> Self:
-        return eqx.tree_at(lambda problem: problem.likelihood.forward, self, forward)
+        return self.with_likelihood(replaced(self.likelihood, forward=forward))
 
     def with_tolerance(self, factor: float) -> Self:
         """The problem with its solver's tolerances, if it has any, multiplied by `factor`."""

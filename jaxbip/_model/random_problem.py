@@ -12,7 +12,7 @@ from .._batch.engine import row_count
 from .._batch.memory import require_memory
 from .._batch.workers import progress_bar
 from .._core.functions import Function
-from .._core.inputs import PyTree, as_count, as_key, is_traced, on_device, tree_size
+from .._core.inputs import PyTree, as_count, as_key, is_traced, on_device
 from .law import Law, RandomForward, RandomPotential, Realisations
 from .likelihood import Likelihood
 from .marginal import marginal_likelihood
@@ -43,15 +43,16 @@ class RandomProblem(eqx.Module):
     ):
         check_problem(exact, "exact")
         self.exact = exact
+        u, key = exact.prior.template, jax.random.key(0)
         if potential is not None and forward is None:
-            self.law = RandomPotential(Function(potential, "potential"))
+            self.law = RandomPotential(Function(potential, "potential").frozen(u, key))
         elif forward is None or potential is not None:
             raise ValueError("RandomProblem needs either forward or potential, got both or neither")
         elif exact.forward is None:
             raise ValueError("forward needs an exact problem with data, got a bare potential")
         else:
-            self.law = RandomForward(Function(forward, "forward"))
-        jax.eval_shape(lambda u: self.draw(0).likelihood.potential(u), exact.prior.template)
+            self.law = RandomForward(Function(forward, "forward").frozen(u, key))
+        jax.eval_shape(lambda u: self.law.likelihood(exact.likelihood, key).potential(u), u)
 
     def draw(self, key: Any) -> InverseProblem:
         """One sample posterior, proportional to exp(-Phi_N) times the prior."""
@@ -64,8 +65,7 @@ class RandomProblem(eqx.Module):
         """
         count = as_count(realisations, "realisations")
         numbered = self.realisations(key, paired=self.law.symmetric)
-        noise = jax.eval_shape(Realisations.noise, numbered, 0)
-        require_memory(count * tree_size(noise), f"the noise of {count} realisations")
+        require_memory(count * self.law.noise_size, f"the noise of {count} realisations")
         return self.exact.with_likelihood(marginal_likelihood(numbered, count))
 
     def potentials(

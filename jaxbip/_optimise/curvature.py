@@ -1,6 +1,7 @@
 """A mode and the curvature around it."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -24,12 +25,16 @@ class Mode:
     converged: bool
     is_quadratic: bool
 
-    @property
+    @functools.cached_property
     def log_mass(self) -> float:
         return float(np.linalg.slogdet(self.spread)[1]) - self.energy
 
+    @functools.cached_property
+    def _whitening(self) -> np.ndarray:
+        return np.linalg.inv(self.spread)
+
     def contains(self, point: np.ndarray) -> bool:
-        return bool(np.linalg.norm(np.linalg.solve(self.spread, point - self.point)) < 1)
+        return bool(np.linalg.norm(self._whitening @ (point - self.point)) < 1)
 
     def draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return self.point + generator.standard_normal((count, len(self.point))) @ self.spread.T

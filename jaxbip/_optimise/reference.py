@@ -1,5 +1,6 @@
 """Check an adaptive solver against fixed grids."""
 
+import jax
 import numpy as np
 
 from .._batch.engine import map_chunks, vectorised
@@ -43,5 +44,5 @@ def check_reference(landscape: Landscape, points: np.ndarray) -> None:
         )
 
 
-def _energy(problem: InverseProblem, w: np.ndarray) -> np.ndarray:
+def _energy(problem: InverseProblem, w: jax.Array) -> jax.Array:
     return white_potential(problem, w) - problem.prior.white_log_density(w)

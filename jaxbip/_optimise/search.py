@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from .._core.inputs import host_generator, is_traced
 from .._core.memo import remembered
@@ -17,7 +18,7 @@ from .reference import check_reference
 
 _MOST_DENSE_UNKNOWNS = 4096
 STARTS, MAX_STEPS = 32, 500
-_MOST_STARTS, _MOST_MODES = 256, 32
+_STARTS_FOR_RARE_MODES, _MANY_RARE_MODES = 256, 4
 _NEGLIGIBLE_ENERGY = 30.0
 _ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
 
@@ -33,8 +34,7 @@ class Scouts:
         scale = (quartiles[1] - quartiles[0]) / 1.35
         self.landscape = Landscape(problem, np.where(scale > 0, scale, 1), of_u)
         self.rough = self.landscape.with_tolerance(_loosening(problem))
-        pilot = self._screen(self.points[:32], most_unsolved=0.5)
-        self.energies = np.concatenate([pilot, self._screen(self.points[32:], most_unsolved=0.1)])
+        self.energies = np.concatenate([self._screen(part) for part in np.split(self.points, [32])])
         finite = np.flatnonzero(np.isfinite(self.energies))
         if not finite.size:
             raise RuntimeError(f"the potential is infinite at all of {count} draws from the prior")
@@ -42,13 +42,14 @@ class Scouts:
         mixed = np.stack([finite[np.argsort(self.energies[finite])], finite], axis=1).ravel()
         self.order = np.array(list(dict.fromkeys(mixed)))
 
-    def _screen(self, points: np.ndarray, most_unsolved: float) -> np.ndarray:
-        forward = self.landscape.problem.forward
-        small_budget = isinstance(forward, AdaptiveModel) and forward.has_small_budget
+    def _screen(self, points: np.ndarray) -> np.ndarray:
         energies = self.rough.evaluate(points).energy
-        unsolved = np.isnan(energies).mean()
-        if unsolved > (0 if small_budget else most_unsolved):
-            raise OutOfSteps(f"at {unsolved:.0%} of the draws from the prior")
+        unsolved, forward = np.isnan(energies).mean(), self.landscape.problem.forward
+        # Wide priors reach absurdly stiff corners, which no budget solves.
+        if isinstance(forward, AdaptiveModel):
+            allowed = 0 if forward.has_small_budget else 0.1 if forward.with_more_steps() else 0.5
+            if unsolved > allowed:
+                raise OutOfSteps(f"at {unsolved:.0%} of the draws from the prior")
         return energies
 
     @property
@@ -86,8 +87,11 @@ class Survey:
     @property
     def shares(self) -> np.ndarray:
         """Each mode's approximate share of the mass."""
-        masses = np.exp([mode.log_mass - self.modes[0].log_mass for mode in self.modes])
-        return masses / masses.sum()
+        return _shares(self.modes)
+
+
+def _shares(modes: list[Mode]) -> np.ndarray:
+    return special.softmax([mode.log_mass for mode in modes])
 
 
 def check_searchable(problem: InverseProblem, dense: bool = True) -> None:
@@ -116,19 +120,26 @@ def _survey(problem: InverseProblem, key: Any) -> Survey:
     modes: list[Mode] = []
     visits: Counter[int] = Counter()
     used = 0
-    while used < min(_MOST_STARTS, len(scouts.order)):
+    while True:
         first, used = used, max(STARTS, 2 * used)
         found = scouts.descend(first, used, MAX_STEPS)
         lowest = min([found.energy[0], *(mode.energy for mode in modes)])
         for point in found.point[found.energy < lowest + _NEGLIGIBLE_ENERGY]:
             visits[_place(point, modes, scouts.landscape)] += 1
-        # While a mode that matters has been reached only once, others may not have been at all.
-        largest = max(mode.log_mass for mode in modes)
-        if all(visits[i] > 1 for i, mode in enumerate(modes) if mode.log_mass > largest - 7):
+        # The modes reached only once stand for those not reached at all (Good-Turing).
+        shares = _shares(modes)
+        rare = np.array([share for i, share in enumerate(shares) if visits[i] == 1])
+        several = np.sum(rare > 1e-5) >= _MANY_RARE_MODES
+        if rare.sum() < 1e-3 or (used >= _STARTS_FOR_RARE_MODES and not several):
             break
-    modes.sort(key=lambda mode: -mode.log_mass)
-    modes = [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE_ENERGY]
-    modes = modes[:_MOST_MODES]
+        if used >= len(scouts.order):
+            if several and rare.sum() > 0.05:
+                raise RuntimeError(
+                    f"the posterior has too many modes to cover: {used} starts found {len(modes)}, "
+                    "and new ones keep appearing. Narrow the prior or remove its symmetries"
+                )
+            break
+    modes = [modes[i] for i in np.argsort(-shares) if shares[i] > np.exp(-_NEGLIGIBLE_ENERGY)]
     check_reference(scouts.landscape, modes[0].draws(scouts.generator, 4))
     return Survey(scouts.landscape, modes, scouts.points, scouts.energies)
 

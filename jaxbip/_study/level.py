@@ -55,7 +55,7 @@ def measure_level(
     generator: np.random.Generator,
     bar: Any,
 ) -> Level:
-    """Integrate on the exact posterior's points, adding others while they miss the approximations."""
+    """Use the exact posterior's points, widening them while they miss the approximations."""
     rule, exact = reference.rule, reference.mixture
     probed = np.arange(min(count, _PROBED_REALISATIONS))
     floor = reference.floor + rounding_floor(
@@ -117,7 +117,7 @@ def _evaluate(rule: Rule, realisations: Realisations, count: int, bar: Any) -> _
     return _Pass(
         sample if sample_covered else None,
         without_inner_floor(marginal, left_out) if enough and marginal_covered else None,
-        sample_covered and (marginal_covered or not enough),
+        bool(sample_covered and (marginal_covered or not enough)),
         log_pooled,
         sums.failures,
     )

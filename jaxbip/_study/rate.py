@@ -8,6 +8,7 @@ from scipy import special
 
 LARGEST_ASYMPTOTIC = 0.3  # beyond it d saturates: it cannot exceed one
 _LARGEST_RELATIVE_ERROR = 0.25
+_LARGEST_DRIFT = 1 / 3
 _CURVATURE_ALLOWED = 0.02  # in log d, so that very precise distances may bend a little
 
 
@@ -22,8 +23,9 @@ def fit_rate(
 ) -> Rate:
     """Weighted least squares of log d on log N; NaN unless two sizes qualify.
 
-    The coarsest size is dropped for as long as more than three remain and a line does not fit
-    them. The 95% interval also covers the change in slope from dropping one more.
+    The coarsest size is dropped for as long as a line does not fit. The 95% interval also covers
+    the drift of the slope between neighbouring choices of sizes. If only two sizes remain and
+    their slope differs widely from the one before, none is asymptotic.
     """
     usable = (
         resolved & (distance < LARGEST_ASYMPTOTIC) & (stderr < _LARGEST_RELATIVE_ERROR * distance)
@@ -41,13 +43,18 @@ def fit_rate(
         slope = weights @ (x * y) / (weights @ x**2)
         return slope, (weights @ x**2) ** -0.5, weights @ (y - slope * x) ** 2
 
-    while len(chosen) > 3 and line(chosen)[2] > special.chdtri(len(chosen) - 2, 0.1):
-        chosen = chosen[1:]
+    def bends(indices: np.ndarray) -> bool:
+        # It takes stronger evidence to fall back on two sizes, which cannot show a bend.
+        level = 0.1 if len(indices) > 3 else 0.01
+        return len(indices) > 2 and line(indices)[2] > special.chdtri(len(indices) - 2, level)
+
+    before = chosen
+    while bends(chosen):
+        before, chosen = chosen[:2], chosen[1:]
     rate, error, misfit = line(chosen)
-    reach = 1.96 * error
-    if len(chosen) > 2:
-        reach = reach * math.sqrt(max(1, misfit / (len(chosen) - 2))) + abs(
-            line(chosen[1:])[0] - rate
-        )
+    drift = abs(line(chosen[1:] if len(chosen) > 2 else before)[0] - rate)
+    if len(chosen) == 2 and drift > _LARGEST_DRIFT * abs(rate):
+        return Rate(math.nan, (math.nan, math.nan), fitted)
+    reach = 1.96 * error * math.sqrt(max(1, misfit / max(1, len(chosen) - 2))) + drift
     fitted[chosen] = True
     return Rate(float(rate), (float(rate - reach), float(rate + reach)), fitted)

@@ -21,7 +21,7 @@ class Curve:
         stderr: their standard errors.
         interval: their 95% intervals, as (sizes, 2).
         resolved: where the distance stands clear of rounding, solver and Monte Carlo error.
-        rate: r in distance ~ N**-r, or NaN if fewer than two sizes qualify.
+        rate: r in distance ~ N**-r, or NaN if no two sizes are resolved and asymptotic.
         rate_interval: a 95% interval for it.
         fitted: the sizes that the rate is fitted on.
         predicted_rate: the rate that theory gives, if any.
@@ -51,9 +51,11 @@ class Curve:
     def describe_rate(self) -> str:
         predicted = "" if self.predicted_rate is None else f"; predicted {self.predicted_rate:g}"
         if math.isnan(self.rate):
-            return f"not fitted: it needs two well-resolved distances under {LARGEST_ASYMPTOTIC}{predicted}"
+            needs = f"two resolved distances under {LARGEST_ASYMPTOTIC} on a settled slope"
+            return f"not fitted (it needs {needs}; try larger sizes){predicted}"
         (low, high), used = self.rate_interval, self.sizes[self.fitted]
-        return f"{self.rate:.2f} (95%: {low:.2f} to {high:.2f}, on N = {used.min()} to {used.max()}){predicted}"
+        span = f"N = {used.min()} to {used.max()}"
+        return f"{self.rate:.2f} (95%: {low:.2f} to {high:.2f}, on {span}){predicted}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
