@@ -54,6 +54,19 @@ def plain_potential(task, kicks, u):
     return 0.5 * jnp.sum(((path - task.data) / task.sd) ** 2)
 
 
+def flat_potential(task, kicks, u):
+    """One scan that stores every state, which is how the loop is most often written."""
+    h = task.end / task.steps
+
+    def step(z, row):
+        z = rk4(lambda t, z: task.field(t, z, u), row[0], h, z) + row[1]
+        return z, z
+
+    _, path = jax.lax.scan(step, jnp.asarray(task.start), (h * np.arange(task.steps), kicks))
+    stride = task.steps // len(task.data)
+    return 0.5 * jnp.sum(((path[stride - 1 :: stride] - task.data) / task.sd) ** 2)
+
+
 class NoisyRK4(diffrax.AbstractSolver):
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation

@@ -52,10 +52,10 @@ def batch_row(name, random, task, points, realisations, rhs=None):
     key = jax.random.key(0)
     tables = {
         "diffrax": peers.vmapped(peers.diffrax_potential, task, realisations),
+        "flat": peers.vmapped(peers.flat_potential, task, realisations),
         "plain": peers.vmapped(peers.plain_potential, task, realisations),
     }
-    if len(task.data) > 100:  # its saving loop is quadratic in the observations under vmap
-        del tables["diffrax"]
+
     if rhs is not None:
         tables["numba"] = peers.numba_table(rhs, task, realisations)
     contenders = {peer: lambda table=table: table(key, points) for peer, table in tables.items()}
@@ -64,7 +64,7 @@ def batch_row(name, random, task, points, realisations, rhs=None):
     cold, warm, _ = results["jaxbip"]
     ratios = [
         f"{results[peer][1] / warm:.3g}" if peer in results else ""
-        for peer in ("diffrax", "plain", "numba")
+        for peer in ("diffrax", "flat", "plain", "numba")
     ]
     nanoseconds = 1e9 * warm / (len(points) * realisations * STEPS)
     return [
@@ -95,7 +95,8 @@ def batches():
         "states",
         "ns per step",
         "diffrax",
-        "scan + vmap",
+        "one scan",
+        "nested scans",
         "Numba",
         "cold s: jaxbip / plain",
     ]

@@ -258,4 +258,6 @@ def test_a_problem_keeps_the_globals_that_it_was_built_with(build, monkeypatch):
         problems.append(build())
         expected.append(gain * (gain * U + offset - DATA))
     OFFSET[:] = 99
-    np.testing.assert_allclose([jax.grad(p.potential)(U) for p in problems], expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(
+        [jax.grad(p.potential)(U) for p in problems], expected, rtol=0, atol=1e-12
+    )

@@ -15,7 +15,8 @@ from .._core.inputs import PyTree, float_dtype
 from .memory import footprint_of, lanes_for, require_memory, rows_for
 from .workers import on_cpu, run_all
 
-_CPU_ROWS = 64  # adaptive solves in a chunk wait for its slowest member
+# Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
+_CPU_ROWS, _ACCELERATOR_ROWS, _TILES_PER_CHUNK = 64, 1024, 4
 _WIDEST_TILE = 256
 _TILES_PER_BLOCK, _BLOCKS_PER_TASK = 16, 16
 
@@ -28,9 +29,8 @@ def map_rows(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) 
     """`function(shared, row)` for every row, stacked on the host. Rows run side by side."""
     first = jax.tree.map(lambda leaf: leaf[0], rows)
     lanes = lanes_for(footprint_of(function, shared, first))
-    return map_chunks(
-        vectorised(function), shared, rows, min(lanes, _CPU_ROWS if on_cpu() else 4096)
-    )
+    lanes = min(lanes, _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
+    return map_chunks(_tilewise(function, lanes), shared, rows, _TILES_PER_CHUNK * lanes)
 
 
 def map_chunks(
@@ -108,6 +108,14 @@ def _chunk(rows: PyTree, start: int, size: int) -> PyTree:
 @functools.cache
 def vectorised(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return jax.jit(jax.vmap(jax.jit(function), (None, 0)))
+
+
+@functools.cache
+def _tilewise(function: Callable[[Any, Any], Any], lanes: int) -> Callable[..., Any]:
+    def chunk(shared: PyTree, rows: PyTree) -> PyTree:
+        return jax.lax.map(lambda row: jax.jit(function)(shared, row), rows, batch_size=lanes)
+
+    return jax.jit(chunk)
 
 
 @functools.cache

@@ -74,9 +74,8 @@ class _Program:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments]))
 
         def read(atom: Any) -> Any:
-            return (
-                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
-            )
+            aval = atom.aval
+            return np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self._record_one(eqn, list(map(read, eqn.invars)))))

@@ -32,7 +32,7 @@ def sample(
     chains: int = 4,
     warmup: int = 400,
     draws: int = 2000,
-    target_acceptance: float = 0.8,
+    target_acceptance: float = 0.9,
     progress: bool | None = None,
 ) -> Samples:
     """Draw from the posterior with NumPyro's NUTS. `warmup` and `draws` count per chain.

@@ -1,5 +1,6 @@
 """Priors as bijections from white coordinates w to the unknown u."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -252,7 +253,9 @@ class Prior(eqx.Module):
         return self._map(conform, value)
 
 
-@eqx.filter_jit
+@functools.partial(
+    jax.jit, static_argnames="count", compiler_options={"xla_backend_optimization_level": 0}
+)  # runs once, so compiling is all its cost
 def _white_draws(block: _Block, seed: Any, count: int) -> jax.Array:
     try:
         draws = block.distribution.sample(jax.random.key(seed), (count,))

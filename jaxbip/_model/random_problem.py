@@ -79,7 +79,7 @@ class RandomProblem(eqx.Module):
         count = as_count(realisations, "realisations")
         points = self.exact.prior.as_points(points)
         numbered = self.realisations(key, paired=False)
-        if is_traced(self, numbered.key, points, _any_array()):
+        if is_traced(numbered, points, _any_array()):
             return jax.lax.map(lambda m: self._row(numbered.key, m, points), jnp.arange(count))
         require_memory(count * row_count(points), f"potentials for {count} realisations")
         with progress_bar(count * row_count(points), "potentials", progress) as bar:
