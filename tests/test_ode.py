@@ -184,3 +184,21 @@ def test_a_hopelessly_stiff_problem_raises():
 def test_bad_input_is_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def stiff_in_the_tail(t, z, u):
+    return jnp.where(u > 2.3, -1e9, -1.0) * (z - 2)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        lambda problem: jb.hellinger(problem, problem),
+        lambda problem: jb.sample(problem, key=0, draws=250, warmup=50),
+    ],
+    ids=["hellinger", "sample"],
+)
+def test_running_out_of_steps_in_one_percent_of_the_posterior_raises(task):
+    ode = jb.ODE(stiff_in_the_tail, 1.0, [1.0], max_steps=2**18)
+    with pytest.raises(RuntimeError, match="ran out of steps"):
+        task(jb.InverseProblem(dist.Normal(), ode, [1.0], jb.GaussianNoise(1e3)))

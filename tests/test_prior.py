@@ -7,6 +7,20 @@ from jax.flatten_util import ravel_pytree
 
 import jaxbip as jb
 
+
+class OwnExponential(dist.Distribution):
+    """Declares nothing about its attributes."""
+
+    support = dist.constraints.positive
+
+    def __init__(self, rate):
+        self.rate = rate
+        super().__init__()
+
+    def log_prob(self, value):
+        return jnp.log(self.rate) - self.rate * value
+
+
 COV = np.array([[2.0, 0.6], [0.6, 1.0]])
 SCALAR = [
     dist.Normal(3, 2),
@@ -21,6 +35,11 @@ SCALAR = [
     dist.HalfCauchy(5.0),
     dist.Laplace(1.0, 2.0),
     dist.Pareto(2.0, 1.5),
+    dist.Levy(0.0, 1.0),
+    dist.TruncatedNormal(1.0, 0.5, low=0.0, high=np.inf),
+    dist.TruncatedNormal(1.0, 0.5, low=-np.inf, high=2.0),
+    dist.TruncatedNormal(1.0, 0.5, low=-np.inf, high=np.inf),
+    OwnExponential(np.array(2.0)),
 ]
 MULTIVARIATE = [
     dist.Normal(0, 1).expand([2, 3]),

@@ -99,7 +99,7 @@ def test_later_changes_to_the_users_array_do_not_reach_the_problem():
         (lambda: direct(DATA, 0.1), "noise must be a GaussianNoise"),
         (lambda: direct(DATA, dist.Normal()), "noise must be a GaussianNoise"),
         (lambda: direct(DATA, lambda g, u: g), "noise must return a NumPyro"),
-        (lambda: direct(DATA, lambda g, u: dist.Normal(g[:, None], 1)), "data's shape"),
+        (lambda: direct(DATA, lambda g, u: dist.Normal(g[:, None], g)), r"shape \(4, 4\)"),
         (lambda: direct(DATA, lambda g, u: dist.Poisson(g)), "support"),
         (lambda: direct(DATA, jb.GaussianNoise([1, 2])), "sd must be one number"),
         (lambda: direct(DATA, jb.GaussianNoise([1, 1, 0, 1])), "sd must be positive"),
@@ -261,3 +261,32 @@ def test_a_problem_keeps_the_globals_that_it_was_built_with(build, monkeypatch):
     np.testing.assert_allclose(
         [jax.grad(p.potential)(U) for p in problems], expected, rtol=0, atol=1e-12
     )
+
+
+def normal_mixture(g):
+    return dist.MixtureSameFamily(
+        dist.Categorical(np.array([0.3, 0.7])), dist.Normal(g[:, None], np.array([1.0, 5.0]))
+    )
+
+
+@pytest.mark.parametrize(
+    ("law", "data"),
+    [
+        (lambda g: dist.Poisson(jnp.exp(g[:2])), [3, 0]),
+        (lambda g: dist.Normal(g[0], 1).expand([3]), [1.0, 2.0, 3.0]),
+        (lambda g: dist.Binomial(np.array([5, 6, 7, 8]), logits=g), [0, 6, 2, 3]),
+        (lambda g: dist.BetaBinomial(jnp.exp(g), 2.0, 9), [0, 6, 2, 3]),
+        (lambda g: dist.Bernoulli(jax.nn.sigmoid(g)), [True, False, True, True]),
+        (lambda g: dist.Categorical(logits=g.reshape(2, 2)), [1, 0]),
+        (lambda g: dist.Multinomial(5, logits=g), [1, 0, 2, 2]),
+        (lambda g: dist.ZeroInflatedPoisson(0.2, jnp.exp(g)), [0, 6, 2, 3]),
+        (lambda g: dist.Gamma(3.0, jnp.exp(-g)), [0.1, 1.0, 2.0, 3.0]),
+        (lambda g: dist.TruncatedNormal(g, 1.0, low=0.0), [0.1, 1.0, 2.0, 3.0]),
+        (lambda g: dist.MultivariateNormal(g.reshape(2, 2), 1 + np.eye(2)), DATA.reshape(2, 2)),
+        (normal_mixture, DATA),
+    ],
+)
+def test_any_distribution_is_a_noise_model(law, data):
+    problem = direct(data, lambda g, u: law(g))
+    expected = jax.jit(lambda u: law(u).log_prob(np.asarray(data) + 0).sum())(U)
+    assert problem.log_likelihood(U) == pytest.approx(float(expected))

@@ -118,7 +118,10 @@ def test_progress_is_shown_on_request(capsys):
     [
         (lambda: jb.RandomProblem(EXACT), "either forward or potential"),
         (lambda: jb.RandomProblem(None, shifted), "exact must be an InverseProblem"),
-        (lambda: jb.RandomProblem(EXACT, lambda u, key: jnp.ones(2)), "data's shape"),
+        (
+            lambda: jb.RandomProblem(EXACT, lambda u, key: jnp.ones(2)),
+            "forward must return the shape",
+        ),
         (lambda: jb.RandomProblem(EXACT, shifted).draw("one"), "key must be"),
         (
             lambda: jb.RandomProblem(EXACT, shifted).potentials(KEY, np.ones((3, 2)), 1),

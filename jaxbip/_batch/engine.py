@@ -5,6 +5,7 @@ Short chunks are padded by repeating their last row, so that a program compiles 
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,14 @@ import jax
 import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
-from .memory import footprint_of, lanes_for, require_memory, rows_for
+from .memory import footprint_of, lanes_for, power_of_two_above, require_memory, rows_for
 from .workers import on_cpu, run_all
 
 # Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
 _CPU_ROWS, _ACCELERATOR_ROWS, _TILES_PER_CHUNK = 64, 1024, 4
 _WIDEST_TILE = 256
-_TILES_PER_BLOCK, _BLOCKS_PER_TASK = 16, 16
+_TILES_PER_BLOCK = max(4, 64 // power_of_two_above(os.cpu_count() or 1))  # work for every core
+_BLOCKS_PER_TASK = 16
 
 
 def row_count(rows: PyTree) -> int:

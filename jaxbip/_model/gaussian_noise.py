@@ -74,7 +74,8 @@ class GaussianObservations(Observations):
     fixed: Whitening | None
 
     def __init__(self, data: Any, noise: GaussianNoise, prediction: Any, u: PyTree):
-        self._set_data(data, prediction.shape)
+        self._set_data(data, prediction.shape, "the forward model's output")
+        self.prediction_shape = prediction.shape
         self.noise = noise = replaced(noise, value=frozen(noise.value, u))
         if isinstance(noise.value, Function):
             self.fixed = None

@@ -34,11 +34,9 @@ class DataLikelihood(Likelihood):
 
     def potential(self, u: PyTree) -> jax.Array:
         prediction, out_of_steps = self.forward.solve(u)
-        shape = self.observations.values.shape
+        shape = self.observations.prediction_shape
         if squeezed(prediction.shape) != squeezed(shape):
-            raise ValueError(
-                f"forward must return the data's shape {shape}, got {prediction.shape}"
-            )
+            raise ValueError(f"forward must return the shape {shape}, got {prediction.shape}")
         misfit = self.observations.misfit(prediction.reshape(shape), u)
         return jnp.where(out_of_steps, jnp.nan, infinite_if_invalid(misfit))
 

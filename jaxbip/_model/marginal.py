@@ -63,7 +63,7 @@ class LikelihoodSums:
 
     def accumulate(self, bar: Any = None) -> Iterator[np.ndarray]:
         """Add up all realisations, yielding their log-likelihoods a bounded slab at a time."""
-        height = max(16, _SLAB_ENTRIES // row_count(self.points) // 16 * 16)
+        height = 64 * max(1, _SLAB_ENTRIES // row_count(self.points) // 64)
         for top in range(0, self.count, height):
             numbers = np.arange(top, min(top + height, self.count))
             slab = -self.realisations.table(numbers, self.points, bar).astype(float)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,13 +18,12 @@ from .._core.inputs import PyTree, Shape, as_floats, is_traced, on_device, squee
 class Observations(eqx.Module):
     values: jax.Array  # zero where missing
     observed: jax.Array
+    prediction_shape: Shape = eqx.field(static=True)
 
-    def _set_data(self, data: Any, shape: Shape) -> None:
+    def _set_data(self, data: Any, shape: Shape, source: str) -> None:
         data = as_floats(data, "data")
         if squeezed(data.shape) != squeezed(shape):
-            raise ValueError(
-                f"data must have the shape {shape} of the forward model's output, got {data.shape}"
-            )
+            raise ValueError(f"data must have the shape {shape} of {source}, got {data.shape}")
         xp: Any = jnp if is_traced(data) else np
         if xp is np and np.isinf(data).any():
             raise ValueError("data must be finite, with NaN for missing entries; got infinity")
@@ -58,37 +57,56 @@ class DistributionObservations(Observations):
                 "noise must be a GaussianNoise or a function (prediction, u) -> NumPyro "
                 f"distribution, got {type(noise).__name__}"
             )
-        self._set_data(data, prediction.shape)
         self.noise = noise if isinstance(noise, Function) else Function(noise, "noise")
-        jax.eval_shape(lambda *args: self._check(_law(self.noise, *args)), prediction, u)
+        self.prediction_shape = prediction.shape
+        law = _outline(self.noise, prediction, u)
+        self._set_data(data, law.shape, "the distribution that noise returns")
+        if not is_traced(self.values, self.observed):
+            _check_data(np.asarray(self.values), np.asarray(self.observed), law)
         score = Function(jax.tree_util.Partial(_misfit, self.noise), "noise")
         self.score = score.frozen(self.values, self.observed, prediction, u)
 
     def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
         return self.score(self.values, self.observed, prediction, u)
 
-    def _check(self, law: Any) -> None:
-        shape = self.values.shape
-        if tuple(law.shape()) != shape:
-            raise ValueError(
-                f"noise must return a distribution with the data's shape {shape}, got {law.shape()}"
-            )
-        if is_traced(self.values, self.observed):
-            return
-        observed, events = np.asarray(self.observed), tuple(range(-law.event_dim, 0))
-        if (observed.any(events) != observed.all(events)).any():
-            raise ValueError(
-                f"data may lack only whole events of a {type(law).__name__}, got part of one; "
-                "GaussianNoise(cov=...) allows any pattern"
-            )
-        if not is_traced(law.support):
-            with jax.ensure_compile_time_eval():
-                outside = observed.all(events) & ~np.asarray(law.support(self.values))
-            if outside.any():
-                raise ValueError(
-                    f"data must lie in the support of the noise, {law.support}; "
-                    f"got {np.asarray(self.values)[outside][0]}"
-                )
+
+class _Outline(NamedTuple):
+    """What is known of the noise distribution before any value of u."""
+
+    name: str
+    shape: Shape
+    event_dim: int
+    is_discrete: bool
+    support: Any  # None if it depends on u
+
+
+def _outline(noise: Function, prediction: Any, u: PyTree) -> _Outline:
+    found = []
+
+    def inspect(prediction: jax.Array, u: PyTree) -> None:
+        law = _law(noise, prediction, u)
+        support = None if is_traced(law.support) else law.support
+        name, is_discrete = type(law).__name__, law.support.is_discrete
+        found.append(_Outline(name, tuple(law.shape()), law.event_dim, is_discrete, support))
+
+    jax.eval_shape(inspect, prediction, u)
+    return found[0]
+
+
+def _check_data(values: np.ndarray, observed: np.ndarray, law: _Outline) -> None:
+    events = tuple(range(-law.event_dim, 0))
+    if (observed.any(events) != observed.all(events)).any():
+        raise ValueError(
+            f"data may lack only whole events of a {law.name}, got part of one; "
+            "GaussianNoise(cov=...) allows any pattern"
+        )
+    inside = np.all((values % 1 == 0) | (not law.is_discrete), axis=events)
+    if law.support is not None:
+        with jax.ensure_compile_time_eval():
+            inside = inside & np.asarray(law.support(values))
+    outside = observed.all(events) & ~inside
+    if outside.any():
+        raise ValueError(f"data must lie in the support of a {law.name}, got {values[outside][0]}")
 
 
 def _law(noise: Function, prediction: jax.Array, u: PyTree) -> Any:
@@ -107,7 +125,8 @@ def _misfit(
     observed = jnp.all(mask, tuple(range(-law.event_dim, 0)))
     # Missing entries borrow a real datum, so that their discarded terms have finite gradients.
     events = values.reshape(-1, *law.event_shape)
-    terms = law.log_prob(jnp.where(mask, values, events[jnp.argmax(observed)]))
+    filled = jnp.where(mask, values, events[jnp.argmax(observed)])
+    terms = law.log_prob(filled.astype(int) if law.support.is_discrete else filled)
     for valid in _parameter_checks(law):
         fits = jnp.shape(valid) == observed.shape
         terms = jnp.where(valid if fits else jnp.all(valid), terms, -jnp.inf)

@@ -10,19 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import transforms
 
 from .._batch.engine import map_chunks, vectorised
-from .._core.inputs import PyTree, Shape, as_floats, as_key, is_traced, on_device, squeezed
-
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
-_GAUSSIAN = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+from .._core.inputs import PyTree, Shape, as_floats, as_key, is_traced, squeezed
+from .bijections import GAUSSIAN, bijection_for, unwrapped
+from .stored import StoredDistribution
 
 
 class _Block(eqx.Module):
     """One NumPyro distribution and its bijection from white coordinates."""
 
-    distribution: Any
+    stored: StoredDistribution
+    family: type = eqx.field(static=True)
     shape: Shape = eqx.field(static=True)
     white_shape: Shape = eqx.field(static=True)
 
@@ -34,52 +33,35 @@ class _Block(eqx.Module):
             )
         if distribution.support.is_discrete:
             raise ValueError(f"{name} must be continuous, got {type(distribution).__name__}")
-        self.distribution = jax.tree.map(
-            lambda leaf: on_device(as_floats(leaf, name)), distribution
-        )
+        self.stored = StoredDistribution(distribution, name)
+        self.family = type(unwrapped(distribution))
         self.shape = tuple(distribution.shape())
         self.white_shape = tuple(dist.biject_to(distribution.support).inverse_shape(self.shape))
 
     @property
-    def core(self) -> Any:
-        core = self.distribution
-        while isinstance(core, _WRAPPERS):
-            core = core.base_dist
-        return core
+    def distribution(self) -> Any:
+        return self.stored.restored()
 
     @property
     def is_gaussian(self) -> bool:
-        return type(self.core) in _GAUSSIAN
+        return self.family in GAUSSIAN
 
     @property
     def is_white(self) -> bool:
         """Whether w is exactly standard normal."""
-        return self.is_gaussian or type(self.core) is dist.LogNormal
-
-    def _bijection(self) -> Any:
-        core = self.core
-        if type(core) is dist.LogNormal:
-            parts = [transforms.AffineTransform(core.loc, core.scale), transforms.ExpTransform()]
-            return transforms.ComposeTransform(parts)
-        if self.is_gaussian and core.event_shape:
-            return _Correlate(core.loc, core.scale_tril)
-        if type(core) in (dist.Cauchy, dist.StudentT):
-            # sinh turns polynomial tails into exponential ones, which samplers can reach.
-            parts = [_Sinh(), transforms.AffineTransform(core.loc, core.scale)]
-            return transforms.ComposeTransform(parts)
-        if type(core) in (dist.Normal, dist.Laplace, dist.Logistic, dist.Gumbel):
-            return transforms.AffineTransform(core.loc, core.scale)
-        return dist.biject_to(self.distribution.support)
+        return self.is_gaussian or self.family is dist.LogNormal
 
     def to_u(self, w: jax.Array) -> jax.Array:
-        return self._bijection()(w.reshape(self.white_shape))
+        return bijection_for(self.distribution)(w.reshape(self.white_shape))
 
     def to_white(self, u: jax.Array) -> jax.Array:
-        w = self._bijection().inv(u).reshape(-1)
+        w = bijection_for(self.distribution).inv(u).reshape(-1)
         return jnp.where(jnp.all(self.distribution.support(u)), w, jnp.nan)
 
     def log_jacobian(self, w: jax.Array) -> jax.Array:
-        terms = self._bijection().log_abs_det_jacobian(w.reshape(self.white_shape), self.to_u(w))
+        terms = bijection_for(self.distribution).log_abs_det_jacobian(
+            w.reshape(self.white_shape), self.to_u(w)
+        )
         return jnp.sum(terms)
 
     def log_prob(self, u: jax.Array) -> jax.Array:
@@ -90,34 +72,6 @@ class _Block(eqx.Module):
         if self.is_white:
             return -0.5 * (jnp.sum(w**2) + w.size * math.log(2 * math.pi))
         return self.log_prob(self.to_u(w)) + self.log_jacobian(w)
-
-
-class _Sinh(transforms.ParameterFreeTransform):
-    def __call__(self, x: Any) -> Any:
-        return jnp.sinh(x)
-
-    def _inverse(self, y: Any) -> Any:
-        return jnp.arcsinh(y)
-
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        return jnp.logaddexp(x, -x) - math.log(2)
-
-
-class _Correlate:
-    """x -> mean + factor @ x; NumPyro's own version takes no batch of factors."""
-
-    def __init__(self, mean: jax.Array, factor: jax.Array):
-        self.mean, self.factor = mean, factor
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.mean + jnp.einsum("...ij,...j->...i", self.factor, x, precision="highest")
-
-    def inv(self, y: jax.Array) -> jax.Array:
-        factor = jnp.broadcast_to(self.factor, y.shape + y.shape[-1:])
-        return jax.scipy.linalg.solve_triangular(factor, (y - self.mean)[..., None], lower=True)
-
-    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(jnp.log(jnp.diagonal(self.factor, axis1=-2, axis2=-1)), x.shape)
 
 
 class Prior(eqx.Module):

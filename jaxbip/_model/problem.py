@@ -26,7 +26,7 @@ class InverseProblem(eqx.Module):
     Args:
         prior: a continuous NumPyro distribution, or a dict of them; then u is a dict.
         forward: a JAX function of u, a `Linear` or an `ODE`.
-        data: shaped like `forward(u)`, with NaN for missing entries.
+        data: shaped like `forward(u)`, or like the noise distribution; NaN where missing.
         noise: a `GaussianNoise`, or a function `(prediction, u) -> NumPyro distribution`.
         potential: Phi as a JAX function of u.
     """

@@ -27,7 +27,7 @@ from .reference import Reference, Rule
 _FEWEST_EFFECTIVE_POINTS = 30
 _LARGEST_DOUBT = 0.02
 _WIDENINGS = 4
-_PROBED_REALISATIONS = 16
+_PROBED_REALISATIONS = 32
 
 
 class Level(NamedTuple):
