@@ -6,6 +6,7 @@ import platform
 
 import jax
 
+from .entry_points import entry_points
 from .lynx_hare import sampling
 from .potentials import batches, single_solves
 from .whole_runs import whole_runs
@@ -16,6 +17,7 @@ BENCHMARKS = {
     "sampling": sampling,
     "batches": batches,
     "single": single_solves,
+    "others": entry_points,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -118,6 +118,18 @@ def robertson(t, z, u):
     return [-slow, slow - fast, fast]
 
 
+def test_stiff_solver_meets_its_tolerance_on_a_fast_relaxation():
+    times = np.array([1.0, 5.0, 10.0])
+    ode = jb.ODE(
+        lambda t, z, u: u * (jnp.sin(t) - z) + jnp.cos(t),
+        0.0,
+        times,
+        breaks=[20],
+        solver="kvaerno5",
+    )
+    np.testing.assert_allclose(ode(1e5), np.sin(times), rtol=1e-9)
+
+
 def test_stiff_solver_matches_radau():
     times = [1.0, 100.0, 1e4]
     expected = solve_ivp(

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ from support import OFF_GRID, decay, decay_problem, identity
 
 import jaxbip as jb
 from jaxbip._batch.engine import map_table
+from jaxbip._optimise.search import survey
 
 KEY = jax.random.key(3)
 EXACT = jb.InverseProblem(dist.Normal(), identity, 1.0, jb.GaussianNoise(0.5))
@@ -167,3 +171,30 @@ def test_accelerator_layouts_give_the_same_answers(monkeypatch):
     for result, expected in zip(answers(), on_cpu):
         np.testing.assert_allclose(result, expected, rtol=1e-6)
     jax.clear_caches()
+
+
+def test_methods_and_models_can_be_handed_straight_to_jit():
+    problem = decay_problem()
+    random, marginal = (
+        jb.randomise_solver(problem, 4, scale=1),
+        jb.RandomProblem(EXACT, shifted).marginal(KEY, 4),
+    )
+    linear = jb.Linear([[2.0]])
+    for function in (
+        problem.potential,
+        problem.forward,
+        problem.log_density,
+        marginal.log_likelihood,
+        linear,
+    ):
+        np.testing.assert_allclose(jax.jit(function)(1.0), function(1.0), rtol=1e-12)
+    assert jax.jit(random.draw)(KEY).potential(1.0) == random.draw(KEY).potential(1.0)
+
+
+def test_set_up_results_are_freed_with_their_problem():
+    problem = jb.problems.linear_gaussian()
+    found = weakref.ref(survey(problem))
+    assert found() is survey(problem)
+    del problem
+    gc.collect()
+    assert found() is None

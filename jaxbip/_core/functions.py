@@ -3,15 +3,14 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from .inputs import as_floats, on_device
-
-Module = TypeVar("Module", bound=eqx.Module)
+from .module import Module, replaced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +23,7 @@ class _Recording:
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
 
 
-class Function(eqx.Module):
+class Function(Module):
     """Calls a function, or a callable pytree whose arrays stay visible to `jit` and `grad`."""
 
     arrays: list[Any]
@@ -74,13 +73,6 @@ class Function(eqx.Module):
             c if isinstance(c, jax.Array) else on_device(np.array(c)) for c in closed.consts
         ]
         return replaced(self, recording=recording, captured=captured)
-
-
-def replaced(module: Module, **fields: Any) -> Module:
-    """A copy with some fields changed, which does not run the constructor again."""
-    result = object.__new__(type(module))
-    vars(result).update(vars(module), **fields)
-    return result
 
 
 def _signature(args: tuple[Any, ...]) -> Any:

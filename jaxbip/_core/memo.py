@@ -6,16 +6,12 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# Keyed by identity, because pytrees of arrays have no hash.
-_memos: dict[int, dict[Hashable, Any]] = {}
+_memos: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def remembered(owner: Any, name: Hashable, compute: Callable[[], Result]) -> Result:
     """`compute()`, once per owner and name. The result must not refer to the owner."""
-    if id(owner) not in _memos:
-        _memos[id(owner)] = {}
-        weakref.finalize(owner, _memos.pop, id(owner))
-    memo = _memos[id(owner)]
+    memo = _memos.setdefault(owner, {})
     if name not in memo:
         memo[name] = compute()
     return memo[name]

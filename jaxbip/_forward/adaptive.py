@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from .._core.derivatives import forward_differentiated
 from .._core.inputs import PyTree, epsilon, tree_size
+from .._core.module import Module
 from .pairs import Arguments, StiffPair
 from .system import System
 from .timeline import Timeline
@@ -18,7 +19,7 @@ _MOST_FORWARD_UNKNOWNS = 64
 _FEWEST_FORCED_STEPS = 512
 
 
-class Integrator(eqx.Module):
+class Integrator(Module):
     rtol: jax.Array
     atol: jax.Array
     solver: diffrax.AbstractSolver = eqx.field(static=True)

@@ -9,10 +9,11 @@ import numpy as np
 
 from .._batch.memory import require_memory
 from .._core.inputs import epsilon, on_device
+from .._core.module import Module
 from .timeline import Timeline
 
 
-class Steps(eqx.Module):
+class Steps(Module):
     """Steps along a first axis."""
 
     start: Any  # in the user's time
@@ -20,7 +21,7 @@ class Steps(eqx.Module):
     window: Any  # see `windows_between`
 
 
-class Grid(eqx.Module):
+class Grid(Module):
     """Equal steps of length tau, split at the breaks.
 
     Observation j, in time order, follows `reached[j]` whole steps and then the partial step

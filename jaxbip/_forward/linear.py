@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import scipy.sparse
 from jax.experimental import sparse
 
-from .._core.functions import Function, frozen, replaced
+from .._core.functions import Function, frozen
 from .._core.inputs import PyTree, as_count, as_finite, on_device
+from .._core.module import replaced
 from .._model.forward import ForwardModel, as_prediction
 
 

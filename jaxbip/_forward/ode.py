@@ -7,8 +7,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._core.functions import as_unknown, replaced
+from .._core.functions import as_unknown
 from .._core.inputs import PyTree, as_count, as_positive, epsilon, on_device
+from .._core.module import replaced
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .adaptive import Integrator, integrate
 from .grid import build_grid

@@ -108,8 +108,7 @@ class StiffPair(_Pair):
             tableau.c,
         )
         slopes, _ = jax.lax.scan(stage, jnp.zeros((stages, len(z))).at[0].set(first), rows)
-        # Filtering keeps stiff components, which the step damps, from inflating the estimate.
-        error = precondition(jax.lax.stop_gradient(weighted(tableau.b_error, slopes)))
+        error = weighted(tableau.b_error, slopes)
         return z + weighted(tableau.b_sol, slopes), error, slopes[-1]
 
 

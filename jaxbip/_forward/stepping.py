@@ -11,6 +11,7 @@ import numpy as np
 from .._batch.workers import on_cpu
 from .._core.derivatives import forward_differentiated
 from .._core.inputs import PyTree, tree_size
+from .._core.module import Module
 from .._model.forward import ForwardModel
 from .grid import Grid, Steps
 from .methods import MOST_SPLIT_COMPONENTS, ExplicitMethod, Method, State
@@ -20,7 +21,7 @@ from .tracing import specialised
 _MOST_FORWARD_UNKNOWNS = 8
 
 
-class Kicks(eqx.Module):
+class Kicks(Module):
     """One realisation of a solver's noise, a row per step.
 
     The forms are "add", Psi(Z) + kick; "multiply", |Psi(Z)| kick; and "stretch", a step of Psi

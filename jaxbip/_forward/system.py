@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from .._core.functions import Function, frozen, optional_function, replaced, value_at
+from .._core.functions import Function, frozen, optional_function, value_at
 from .._core.inputs import PyTree, as_finite, float_dtype, on_device, squeezed
+from .._core.module import Module, replaced
 from .._model.forward import as_prediction
 
 
-class System(eqx.Module):
+class System(Module):
     vector_field: Function
     initial_state: Any
     observe: Function | None

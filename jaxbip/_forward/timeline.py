@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._core.inputs import as_number, as_vector, epsilon, is_traced, on_device
+from .._core.module import Module
 
 
-class Timeline(eqx.Module):
+class Timeline(Module):
     """Observation times and breaks, merged into sorted stops.
 
     Stops count from t0, so that a late start costs no precision. A break comes before an

@@ -3,12 +3,12 @@
 import abc
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.functions import Function, as_unknown, replaced
+from .._core.functions import Function, as_unknown
 from .._core.inputs import PyTree
+from .._core.module import Module, replaced
 
 
 class OutOfSteps(RuntimeError):
@@ -21,7 +21,7 @@ class OutOfSteps(RuntimeError):
         )
 
 
-class ForwardModel(eqx.Module):
+class ForwardModel(Module):
     """A map G from u to a prediction."""
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.functions import Function, frozen, replaced, value_at
+from .._core.functions import Function, frozen, value_at
 from .._core.inputs import (
     PyTree,
     Shape,
@@ -18,10 +18,11 @@ from .._core.inputs import (
     on_device,
     squeezed,
 )
+from .._core.module import Module, replaced
 from .observations import Observations
 
 
-class GaussianNoise(eqx.Module):
+class GaussianNoise(Module):
     """Noise N(0, Gamma). Give one of the arguments, as a value or as a function of u.
 
     Args:
@@ -54,7 +55,7 @@ class GaussianNoise(eqx.Module):
         return self.kind != "sd" and size > 1 and value.shape == (size, size)
 
 
-class Whitening(eqx.Module):
+class Whitening(Module):
     """r -> Gamma^(-1/2) r on the observed entries, and log det Gamma^(1/2)."""
 
     factor: jax.Array  # reciprocal standard deviations, or a matrix

@@ -12,11 +12,12 @@ from .._batch.engine import map_table
 from .._batch.memory import footprint_of, lanes_for
 from .._core.functions import Function
 from .._core.inputs import PyTree
+from .._core.module import Module
 from .forward import FunctionModel
 from .likelihood import BarePotential, DataLikelihood, Likelihood
 
 
-class Law(eqx.Module):
+class Law(Module):
     """A random likelihood, split into noise that does not depend on u and its use."""
 
     @abc.abstractmethod
@@ -74,7 +75,7 @@ class RandomPotential(Law):
         return BarePotential(self.function, (noise,))
 
 
-class Realisations(eqx.Module):
+class Realisations(Module):
     """The numbered realisations of a law under one key.
 
     Realisation m uses `fold_in(key, m)`. If `paired`, realisations 2j and 2j + 1 are instead

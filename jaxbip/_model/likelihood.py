@@ -7,17 +7,17 @@ blow-up or an invalid parameter. NaN means that a solver ran out of steps, so Ph
 import abc
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._core.functions import Function
 from .._core.inputs import PyTree, squeezed
+from .._core.module import Module
 from .forward import ForwardModel
 from .observations import Observations
 
 
-class Likelihood(eqx.Module):
+class Likelihood(Module):
     @abc.abstractmethod
     def potential(self, u: PyTree) -> jax.Array:
         """Phi(u). Its derivatives may be NaN where it is not finite."""

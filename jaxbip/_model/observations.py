@@ -13,9 +13,10 @@ from numpyro.distributions import constraints
 
 from .._core.functions import Function
 from .._core.inputs import PyTree, Shape, as_floats, is_traced, on_device, squeezed
+from .._core.module import Module
 
 
-class Observations(eqx.Module):
+class Observations(Module):
     values: jax.Array  # zero where missing
     observed: jax.Array
     prediction_shape: Shape = eqx.field(static=True)

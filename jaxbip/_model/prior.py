@@ -13,11 +13,12 @@ import numpyro.distributions as dist
 
 from .._batch.engine import map_chunks, vectorised
 from .._core.inputs import PyTree, Shape, as_floats, as_key, is_traced, squeezed
+from .._core.module import Module
 from .bijections import GAUSSIAN, bijection_for, unwrapped
 from .stored import StoredDistribution
 
 
-class _Block(eqx.Module):
+class _Block(Module):
     """One NumPyro distribution and its bijection from white coordinates."""
 
     stored: StoredDistribution
@@ -74,7 +75,7 @@ class _Block(eqx.Module):
         return self.log_prob(self.to_u(w)) + self.log_jacobian(w)
 
 
-class Prior(eqx.Module):
+class Prior(Module):
     """A prior on u, an array or a dict of arrays, with flat, unconstrained white coordinates w.
 
     For normal and log-normal distributions w is N(0, I). For others its density is

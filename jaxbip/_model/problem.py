@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpyro
 
 from .._core.derivatives import guarded
-from .._core.functions import Function, replaced
+from .._core.functions import Function
 from .._core.inputs import PyTree
+from .._core.module import Module, replaced
 from .forward import AdaptiveModel, ForwardModel, FunctionModel
 from .gaussian_noise import GaussianNoise, GaussianObservations
 from .likelihood import BarePotential, DataLikelihood, Likelihood
@@ -18,7 +18,7 @@ from .observations import DistributionObservations
 from .prior import Prior
 
 
-class InverseProblem(eqx.Module):
+class InverseProblem(Module):
     """The posterior with density exp(-Phi(u)) / Z relative to the prior. An immutable pytree.
 
     Give either `forward`, `data` and `noise`, or a bare `potential`.

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +12,14 @@ from .._batch.memory import require_memory
 from .._batch.workers import progress_bar
 from .._core.functions import Function
 from .._core.inputs import PyTree, as_count, as_key, is_traced, on_device
+from .._core.module import Module
 from .law import Law, RandomForward, RandomPotential, Realisations
 from .likelihood import Likelihood
 from .marginal import marginal_likelihood
 from .problem import InverseProblem, check_problem
 
 
-class RandomProblem(eqx.Module):
+class RandomProblem(Module):
     """An exact problem and a random approximation Phi_N of its potential.
 
     `randomise_solver` makes one. For your own, give one of the two functions. One key is one

@@ -7,9 +7,10 @@ import jax
 import numpyro.distributions as dist
 
 from .._core.inputs import as_floats, on_device
+from .._core.module import Module
 
 
-class StoredDistribution(eqx.Module):
+class StoredDistribution(Module):
     """A distribution's attributes, with every parameter a floating-point array.
 
     NumPyro's own flattening drops attributes that a class did not declare, as users' subclasses

@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from .._core.inputs import PyTree, as_count, as_key
+from .._core.module import Module
 from .._model.prior import Prior
 from .._model.problem import InverseProblem, check_problem
 from .search import survey
 
 
-class Laplace(eqx.Module):
+class Laplace(Module):
     """The Gaussian N(white_mean, white_factor white_factor') on the prior's white coordinates.
 
     `mean`, `sd` and `cov` carry it to u by linearising at the mode, which is exact for a Gaussian

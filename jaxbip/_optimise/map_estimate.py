@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from .._core.inputs import PyTree, as_count, on_device
+from .._core.module import Module
 from .._model.effort import with_enough_steps
 from .._model.forward import OutOfSteps
 from .._model.problem import InverseProblem, check_problem
@@ -17,7 +17,7 @@ from .search import MAX_STEPS, STARTS, Scouts, check_searchable
 _MOST_NEWTON_UNKNOWNS = 256
 
 
-class MapEstimate(eqx.Module):
+class MapEstimate(Module):
     """The mode `u`, the `log_density` there, and how many screened prior draws failed."""
 
     u: PyTree

@@ -9,6 +9,7 @@ from scipy import special
 
 from .._core.inputs import host_generator, is_traced
 from .._core.memo import remembered
+from .._core.module import replaced
 from .._model.effort import with_enough_steps
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.problem import InverseProblem
@@ -109,7 +110,7 @@ def survey(problem: InverseProblem, key: Any = None) -> Survey:
     check_searchable(problem)
 
     def search(key: Any) -> Survey:
-        copy = problem.with_likelihood(problem.likelihood)  # a memo must not hold its owner
+        copy = replaced(problem)  # a memo must not hold its owner
         return with_enough_steps(lambda problem: _survey(problem, key), copy)
 
     return remembered(problem, "survey", lambda: search(0)) if key is None else search(key)

@@ -1,0 +1,26 @@
+"""The base of the library's immutable pytrees."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+
+
+class Module(eqx.Module):
+    """An Equinox module that compares and hashes by identity, and has plain Python methods.
+
+    `jax.jit(problem.potential)` and `jax.jit(ode)` need a hash, which arrays do not have.
+    """
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    __getattribute__ = object.__getattribute__
+
+
+AnyModule = TypeVar("AnyModule", bound=Module)
+
+
+def replaced(module: AnyModule, **fields: Any) -> AnyModule:
+    """A copy with some fields changed, which does not run the constructor again."""
+    result = object.__new__(type(module))
+    vars(result).update(vars(module), **fields)
+    return result
