@@ -13,13 +13,13 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-EXTRAS = {"pytest": "[test]", "ruff": "[lint]", "mypy": "[lint]", "python": "[bench]"}
+EXTRAS = {"pytest": "[test]", "ruff": "[lint]", "mypy": "[lint]", "benchmarks": "[bench]"}
 
 
 def main(command, *arguments):
     home = ROOT / ".venv-{}.{}".format(*sys.version_info)
     scripts = home / ("Scripts" if os.name == "nt" else "bin")
-    extras = EXTRAS.get(command, "")
+    extras = next((EXTRAS[word] for word in (command, *arguments) if word in EXTRAS), "")
     wanted = (ROOT / "pyproject.toml").read_text() + extras + os.environ.get("PIP_CONSTRAINT", "")
     stamp = home / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:16]}"
     if not stamp.exists():

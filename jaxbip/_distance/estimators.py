@@ -37,7 +37,7 @@ def squared_distances(
         return np.einsum("...i,...i->...", roots, roots)
 
     gaps, p, q = by_replicate(root_p - root_q) / 2, by_replicate(root_p), by_replicate(root_q)
-    squared, alive = gaps.sum(axis=-1), p.any(axis=-1) & q.any(axis=-1)
+    squared, alive = gaps.sum(axis=-1), np.asarray(p.any(axis=-1) & q.any(axis=-1))
     influence = gaps - squared[..., None] * (p + q) / 2
     return np.where(alive, squared, 1.0), np.where(alive[..., None], influence, 0.0)
 
