@@ -67,6 +67,15 @@ def test_pytree_state_with_a_forced_field():
     np.testing.assert_allclose(path["grid"][:, 1, 0], 3 * np.exp([-0.5, -1]), rtol=1e-9)
 
 
+@pytest.mark.parametrize("start", [(1, 0), lambda u: (u, 0)])
+def test_a_tuple_is_a_pytree_only_if_the_field_returns_one(start):
+    as_pytree = jb.ODE(
+        lambda t, z, u: (z[1], -z[0]), start, [1, 2], observe=lambda path, u: path[0]
+    )
+    as_array = jb.ODE(oscillator, start, [1, 2], observe=lambda path, u: path[:, 0])
+    np.testing.assert_allclose([as_pytree(1.0), as_array(1.0)], [np.cos([1, 2])] * 2, rtol=1e-8)
+
+
 def test_times_as_people_hold_them():
     years = pd.Series([1903, 1900, 1901.37, 1903])
     ode = jb.ODE(lambda t, z, u: [u * (t - 1900)], (1,), years, t0=1900)
@@ -94,7 +103,7 @@ def infusion_problem(length, **options):
     ode = jb.ODE(field, 0.0, [30.0, 60.0, 100.0], **options)
     level = -np.expm1(-0.05 * length) / (0.05 * length)
     expected = level * np.exp(-0.05 * (np.array([60, 100]) - 40.2 - length))
-    problem = jb.InverseProblem(dist.LogNormal(), ode, [0, *expected], jb.GaussianNoise(0.01))
+    problem = jb.InverseProblem(dist.Normal(), ode, [0, *expected], jb.GaussianNoise(0.01))
     return problem, [0, *expected]
 
 

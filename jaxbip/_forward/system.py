@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from .._core.functions import Function, frozen, optional_function, value_at
-from .._core.inputs import PyTree, as_finite, float_dtype, on_device, squeezed
+from .._core.inputs import PyTree, as_finite, float_dtype, on_device, squeezed, tree_size
 from .._core.module import Module, replaced
 from .._model.forward import as_prediction
 
@@ -18,11 +19,13 @@ class System(Module):
     initial_state: Any
     observe: Function | None
     jump: Function | None
+    observes_tuple: bool = eqx.field(static=True)
 
     def __init__(self, vector_field: Any, initial_state: Any, observe: Any, jump: Any):
         self.vector_field = Function(vector_field, "vector_field")
         self.observe = optional_function(observe, "observe")
         self.jump = optional_function(jump, "jump")
+        self.observes_tuple = type(initial_state) is tuple  # `frozen` has the last word
         if callable(initial_state):
             self.initial_state = Function(initial_state, "initial_state")
         else:
@@ -33,14 +36,19 @@ class System(Module):
     def frozen(self, u: PyTree, times: int) -> Self:
         system = replaced(self, initial_state=frozen(self.initial_state, u))
         state, t = system.state_template(u), jax.ShapeDtypeStruct((), float_dtype())
-        path = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((times, *leaf.shape), leaf.dtype), state
+        field = self.vector_field.frozen(t, state, u)
+        # A tuple of numbers is an array, unless the field too returns a tuple, as for a pytree.
+        start, slope = jax.eval_shape(
+            lambda *a: (value_at(system.initial_state, a[2]), field(*a)), t, state, u
         )
+        is_tuple = (self.observes_tuple or type(start) is tuple) and type(slope) is tuple
+        system = replaced(
+            system, vector_field=field, observes_tuple=is_tuple and hasattr(state, "shape")
+        )
+        path = jax.ShapeDtypeStruct((times, tree_size(state)), t.dtype)
+        observed = jax.eval_shape(lambda *a: system._for_observe(*a), path, u)
         return replaced(
-            system,
-            vector_field=self.vector_field.frozen(t, state, u),
-            jump=frozen(self.jump, t, state, u),
-            observe=frozen(self.observe, path, u),
+            system, jump=frozen(self.jump, t, state, u), observe=frozen(self.observe, observed, u)
         )
 
     def start(self, u: PyTree) -> PyTree:
@@ -70,11 +78,13 @@ class System(Module):
         """States in the user's form, each array with a first axis of times."""
         return jax.vmap(ravel_pytree(self.start(u))[1])(path)
 
+    def _for_observe(self, path: jax.Array, u: PyTree) -> PyTree:
+        return tuple(path.T) if self.observes_tuple else self.unflatten(path, u)
+
     def predict(self, path: jax.Array, u: PyTree) -> Any:
-        states = self.unflatten(path, u)
         if self.observe is None:
-            return states
-        prediction = as_prediction(self.observe(states, u), "observe")
+            return self.unflatten(path, u)
+        prediction = as_prediction(self.observe(self._for_observe(path, u), u), "observe")
         # `observe` may drop or clip the component that failed.
         hidden = ~jnp.all(jnp.isfinite(path)) & jnp.all(jnp.isfinite(prediction))
         return jnp.where(hidden, jnp.nan, prediction)

@@ -61,7 +61,8 @@ def map_estimate(
         if len(point) <= _MOST_NEWTON_UNKNOWNS:
             mode = examine(scouts.landscape, point, polish=bool(converged))
             point, energy, converged = mode.point, mode.energy, mode.converged
-        check_reference(scouts.landscape, point[None])
+        # A missed input can vanish at the mode that it caused, so other points are checked too.
+        check_reference(scouts.landscape, np.vstack([point, scouts.points[scouts.order[:3]]]))
         u = jax.tree.map(lambda rows: on_device(rows[0]), problem.prior.to_u_rows(point[None]))
         return MapEstimate(u, -float(energy), bool(converged), scouts.failures)
 

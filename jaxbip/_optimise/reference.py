@@ -27,12 +27,12 @@ def check_reference(landscape: Landscape, points: np.ndarray) -> None:
     if not usable.any():
         return
     points, adaptive, tighter = points[usable], adaptive[usable], tighter[usable]
-    allowed = 0.01 + 3 * np.abs(adaptive - tighter).max() + 1e3 * epsilon() * np.abs(adaptive).max()
+    allowed = 0.01 + 3 * np.abs(adaptive - tighter) + max(1e-4, 1e3 * epsilon()) * np.abs(adaptive)
     gaps = []
     for steps in _GRIDS:
         gridded = problem.with_forward(problem.forward.on_grid(steps))
         gaps.append(map_chunks(vectorised(_energy), gridded, points, 4) - adaptive)
-        if np.abs(gaps[-1]).max() <= allowed:
+        if np.all(np.abs(gaps[-1]) <= allowed):
             return
     if not np.isfinite(gaps).all():  # too stiff for the grids to judge
         return
