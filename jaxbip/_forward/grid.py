@@ -32,7 +32,7 @@ class Grid(Module):
     steps: Steps
     end: jax.Array  # of each step, in the user's time
     ends_at_break: Any
-    starts_at_break: jax.Array
+    starts_at_break: Any
     reached: jax.Array
     partial: Steps
     fraction: jax.Array
