@@ -82,7 +82,7 @@ def scipy_map(task, times, truth):
 
 def entry_points():
     print("other entry points; ratios are peer / jaxbip\n")
-    system, rows = SYSTEMS["Brusselator"], []
+    system, rows = SYSTEMS["Brusselator*"], []
     small, large = small_setting(system, 1), lorenz96_setting(1)
     for name, (_, task, points) in (("Brusselator", small), ("Lorenz-96", large)):
         times = np.linspace(0, task.end, 21)[1:]

@@ -11,7 +11,7 @@ from . import peers
 from .systems import SYSTEMS
 from .timing import print_table, race
 
-STEPS, SD, KICK = 400, 0.1, 1e-4
+STEPS, SD, KICK, SOLVES = 400, 0.1, 1e-4, 200
 
 
 def setting(field, start, truth, end, points, observations=20):
@@ -82,14 +82,12 @@ def batches():
         batch_row(name, *small_setting(system, 256), 256, system.rhs)
         for name, system in SYSTEMS.items()
     ]
-    system = SYSTEMS["Brusselator"]
+    system = SYSTEMS["Selkov"]
     rows.append(
-        batch_row(
-            "Brusselator, 400 observations", *small_setting(system, 256, 400), 256, system.rhs
-        )
+        batch_row("Selkov, 400 observations", *small_setting(system, 256, 400), 256, system.rhs)
     )
-    rows.append(batch_row("Brusselator, 16 x 16", *small_setting(system, 16), 16, system.rhs))
-    rows.append(batch_row("Lorenz-96, 256 x 32", *lorenz96_setting(256), 32))
+    rows.append(batch_row("Selkov, 16 x 16", *small_setting(system, 16), 16, system.rhs))
+    rows.append(batch_row("Lorenz-96*, 256 x 32", *lorenz96_setting(256), 32))
     header = [
         "system",
         "states",
@@ -104,25 +102,29 @@ def batches():
 
 
 def single_row(name, random, task, points):
-    key, u = jax.random.key(0), jnp.asarray(points[0])
+    """Solves run one after another inside one program, as dispatch takes longer than a solve."""
+    keys, u = jax.random.split(jax.random.key(0), SOLVES), jnp.asarray(points[0])
     functions = {
         "jaxbip": lambda key, u: random.draw(key).potential(u),
         "plain": lambda key, u: peers.plain_potential(task, peers.noise(task, key), u),
     }
+
+    def in_turn(function):
+        program = jax.jit(lambda keys, u: jax.lax.map(lambda key: function(key, u), keys))
+        return lambda: program(keys, u)
+
     cells = []
-    for transform in (jax.jit, lambda f: jax.jit(jax.grad(f, 1))):
-        compiled = {peer: transform(function) for peer, function in functions.items()}
-        contenders = {peer: lambda f=f: f(key, u) for peer, f in compiled.items()}
-        results = compared(contenders, rounds=20, calls=50)
-        cells += [
-            f"{1e6 * results['jaxbip'][1]:.0f}",
-            f"{results['plain'][1] / results['jaxbip'][1]:.2f}",
-        ]
+    for transform in (lambda f: f, lambda f: jax.grad(f, 1)):
+        results = compared(
+            {peer: in_turn(transform(f)) for peer, f in functions.items()}, rounds=10
+        )
+        ours, plain = results["jaxbip"][1], results["plain"][1]
+        cells += [f"{1e6 * ours / SOLVES:.0f}", f"{plain / ours:.2f}"]
     return [name, *cells]
 
 
 def single_solves():
     print("one solve of 400 RK4 steps under jit, its noise included; ratios are plain / jaxbip\n")
     rows = [single_row(name, *small_setting(system, 1)) for name, system in SYSTEMS.items()]
-    rows.append(single_row("Lorenz-96", *lorenz96_setting(1)))
+    rows.append(single_row("Lorenz-96*", *lorenz96_setting(1)))
     print_table(["system", "value, us", "plain scan", "gradient, us", "plain scan"], rows)
