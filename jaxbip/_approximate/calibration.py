@@ -59,9 +59,8 @@ def _solver(ode: ODE, method: Method, grid: Grid) -> SteppedODE:
     return SteppedODE(ode.system, grid.padded(capacity, True), method, batched=True)
 
 
-def mode_of(problem: InverseProblem) -> PyTree:
-    points = problem.prior.to_u_rows(survey(problem).modes[0].point[None])
-    return jax.tree.map(lambda rows: on_device(rows[0]), points)
+def _mode_of(problem: InverseProblem) -> PyTree:
+    return problem.prior.to_u_compiled(survey(problem).modes[0].point)
 
 
 def reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.ndarray, np.ndarray]:
@@ -70,7 +69,7 @@ def reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.nda
 
 
 def _reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.ndarray, np.ndarray]:
-    ode, u = problem.forward, mode_of(problem)
+    ode, u = problem.forward, _mode_of(problem)
 
     def path(steps: int) -> np.ndarray:
         return np.asarray(_path(_solver(ode, method, _sampled_grid(ode, steps)), u), float)
@@ -96,7 +95,7 @@ def _reference_path(problem: InverseProblem, method: Method) -> tuple[int, np.nd
 def _calibrate(problem: InverseProblem, method: Method, form: str) -> tuple[np.ndarray, float]:
     """The sd of one step's noise at the measured step, and that step's length."""
     steps, path, error = reference_path(problem, method)
-    ode, u, live = problem.forward, mode_of(problem), error > 0
+    ode, u, live = problem.forward, _mode_of(problem), error > 0
     grid = _sampled_grid(ode, steps)
     tau = float(grid.tau)
     shapes = {"add": error, "multiply": error / np.where(live, _rms(path), 1)}

@@ -42,7 +42,7 @@ class Function(Module):
 
     def __call__(self, *args: Any) -> Any:
         recording = self.recording
-        if recording is None or recording.signature != _signature(args):
+        if recording is None or recording.signature != signature_of(args):
             return self._run(self.arrays, args)
         inputs = jax.tree.leaves((self.arrays, args))
         return recording.outputs.unflatten(
@@ -62,7 +62,7 @@ class Function(Module):
         would silently run the old model. Here the arrays that the function reads become leaves,
         and the rest of its behaviour becomes part of its identity.
         """
-        signature = _signature(examples)
+        signature = signature_of(examples)
         if self.recording is not None and self.recording.signature == signature:
             return self
         record = jax.make_jaxpr(lambda arrays, args: self._run(arrays, args), return_shape=True)
@@ -75,7 +75,7 @@ class Function(Module):
         return replaced(self, recording=recording, captured=captured)
 
 
-def _signature(args: tuple[Any, ...]) -> Any:
+def signature_of(args: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(args)
     return structure, tuple((kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from .._core.functions import Function, frozen, optional_function, value_at
+from .._core.functions import Function, frozen, optional_function, signature_of, value_at
 from .._core.inputs import PyTree, as_finite, float_dtype, on_device, squeezed, tree_size
 from .._core.module import Module, replaced
 from .._model.forward import as_prediction
@@ -20,6 +20,7 @@ class System(Module):
     observe: Function | None
     jump: Function | None
     observes_tuple: bool = eqx.field(static=True)
+    frozen_for: Any = eqx.field(static=True, default=None)
 
     def __init__(self, vector_field: Any, initial_state: Any, observe: Any, jump: Any):
         self.vector_field = Function(vector_field, "vector_field")
@@ -34,7 +35,10 @@ class System(Module):
             )
 
     def frozen(self, u: PyTree, times: int) -> Self:
-        system = replaced(self, initial_state=frozen(self.initial_state, u))
+        signature = (signature_of((u,)), times)
+        if self.frozen_for == signature:
+            return self
+        system = replaced(self, initial_state=frozen(self.initial_state, u), frozen_for=signature)
         state, t = system.state_template(u), jax.ShapeDtypeStruct((), float_dtype())
         field = self.vector_field.frozen(t, state, u)
         # A tuple of numbers is an array, unless the field too returns a tuple, as for a pytree.

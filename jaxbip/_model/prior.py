@@ -12,7 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from .._batch.engine import map_chunks, vectorised
-from .._core.inputs import PyTree, Shape, as_floats, as_key, is_traced, squeezed
+from .._core.inputs import PyTree, Shape, as_floats, as_key, is_traced, on_device, squeezed
 from .._core.module import Module
 from .bijections import GAUSSIAN, bijection_for, unwrapped
 from .stored import StoredDistribution
@@ -177,6 +177,10 @@ class Prior(Module):
         return map_chunks(
             vectorised(Prior.to_u), self, points, min(1024, 1 + 2**20 // self.dimension)
         )
+
+    def to_u_compiled(self, w: np.ndarray) -> PyTree:
+        """`to_u` through the program of `to_u_rows`, which spares set-up a compilation."""
+        return jax.tree.map(lambda rows: on_device(rows[0]), self.to_u_rows(w[None]))
 
     def as_point(self, u: Any) -> PyTree:
         return self._conform(u, "u", batched=False)

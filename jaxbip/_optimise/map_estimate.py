@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from .._core.inputs import PyTree, as_count, on_device
+from .._core.inputs import PyTree, as_count
 from .._core.module import Module
 from .._model.effort import with_enough_steps
 from .._model.forward import OutOfSteps
@@ -63,7 +62,7 @@ def map_estimate(
             point, energy, converged = mode.point, mode.energy, mode.converged
         # A missed input can vanish at the mode that it caused, so other points are checked too.
         check_reference(scouts.landscape, np.vstack([point, scouts.points[scouts.order[:3]]]))
-        u = jax.tree.map(lambda rows: on_device(rows[0]), problem.prior.to_u_rows(point[None]))
+        u = problem.prior.to_u_compiled(point)
         return MapEstimate(u, -float(energy), bool(converged), scouts.failures)
 
     return with_enough_steps(estimate, problem)
