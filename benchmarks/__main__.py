@@ -9,15 +9,24 @@ import jax
 from .entry_points import entry_points
 from .lynx_hare import sampling
 from .potentials import batches, single_solves
+from .sketch_batches import sketch_batches
+from .sketch_large import sketch_sampling, sketch_scaling
+from .sketch_maps import sketch_maps
+from .sketch_studies import sketch_studies
 from .whole_runs import whole_runs
 
 # Whole runs come first: a child's peak memory starts from its parent's.
 BENCHMARKS = {
     "whole": whole_runs,
+    "sketch-scaling": sketch_scaling,
+    "sketch-studies": sketch_studies,
+    "sketch-sampling": sketch_sampling,
     "sampling": sampling,
     "batches": batches,
     "single": single_solves,
     "others": entry_points,
+    "sketch-batches": sketch_batches,
+    "sketch-maps": sketch_maps,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

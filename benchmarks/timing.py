@@ -1,6 +1,7 @@
 """Timers."""
 
 import json
+import resource
 import subprocess
 import sys
 import time
@@ -30,6 +31,11 @@ def in_fresh_process(module, *arguments):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
+
+
+def peak_gigabytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def print_table(header, rows):

@@ -1,14 +1,13 @@
 """Cold time and peak memory of whole jobs, each in its own process."""
 
 import json
-import resource
 import sys
 import tempfile
 import time
 
 import numpy as np
 
-from .timing import in_fresh_process, print_table
+from .timing import in_fresh_process, peak_gigabytes, print_table
 
 
 def main_command():
@@ -55,5 +54,4 @@ def whole_runs():
 
 if __name__ == "__main__":
     JOBS[sys.argv[1]]()
-    unit = 1 if sys.platform == "darwin" else 1024
-    print(json.dumps(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9))
+    print(json.dumps(peak_gigabytes()))

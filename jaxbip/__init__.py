@@ -16,13 +16,16 @@ from ._distance.hellinger import hellinger
 from ._distance.result import Distance
 from ._forward.linear import Linear
 from ._forward.ode import ODE
+from ._forward.rows import RowModel, SourceModel
 from ._mcmc.sample import sample
 from ._mcmc.samples import Samples
 from ._model.gaussian_noise import GaussianNoise
 from ._model.problem import InverseProblem
 from ._model.random_problem import RandomProblem
 from ._optimise.laplace import Laplace, laplace
+from ._optimise.map_batch import map_estimates
 from ._optimise.map_estimate import MapEstimate, map_estimate
+from ._sketch.sketch import SketchedProblem, sketch
 from ._study.convergence import convergence_study
 from ._study.results import Curve, Study
 
@@ -37,15 +40,20 @@ __all__ = [
     "MapEstimate",
     "RandomProblem",
     "RandomisedSolver",
+    "RowModel",
     "Samples",
+    "SketchedProblem",
+    "SourceModel",
     "Study",
     "convergence_study",
     "hellinger",
     "laplace",
     "map_estimate",
+    "map_estimates",
     "problems",
     "randomise_solver",
     "sample",
+    "sketch",
 ]
 
 

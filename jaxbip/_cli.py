@@ -1,24 +1,42 @@
 """The `jaxbip` command."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from . import problems
 from ._approximate.randomise_solver import randomise_solver
 from ._forward.methods import METHODS, as_method
+from ._model.problem import InverseProblem
+from ._sketch.choice import KINDS
+from ._sketch.sketch import sketch
 from ._study.convergence import convergence_study
 
-_STUDIES = {
+_SOLVER_STUDIES = {
     "fitzhugh-nagumo": (problems.fitzhugh_nagumo, (100, 200, 400, 800, 1600)),
     "lorenz63": (problems.lorenz63, (40, 80, 160, 320, 640)),
     "lotka-volterra": (problems.lotka_volterra, (20, 40, 80, 160, 320)),
     "sir": (problems.sir, (10, 20, 40, 80, 160)),
 }
-
-
 _MORE_STEPS = {1: 16, 2: 4}  # by the order of the method; the sizes above suit order four
+
+_SKETCH_STUDIES: dict[str, Callable[..., InverseProblem]] = {
+    "deconvolution-1d": problems.deconvolution_1d,
+    "deconvolution-2d": problems.deconvolution_2d,
+    "nonlinear-fit": problems.nonlinear_fit,
+}
+_SKETCH_SIZES, _PLAIN_SIZES = (10, 40, 160, 640), (10, 100, 1000, 10**4, 10**5, 10**6, 10**7)
+_LARGEST_DRAWN_SIZE, _MOST_GAUSSIAN_DATA = 1000, 10**5
+
+
+class _Plan(NamedTuple):
+    problem: InverseProblem
+    approximate: Callable[[int], Any]
+    sizes: Sequence[int]
+    title: str
+    axis: str
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,17 +46,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("jaxbip"))
     study = parser.add_subparsers(dest="command", required=True).add_parser(
         "study",
-        help="measure how a randomised ODE solver's posteriors converge",
+        help="measure how the posteriors of a randomised solver or a sketch converge",
         description="Print and plot Hellinger distances from the exact posterior, and their rates.",
     )
-    study.add_argument("problem", choices=_STUDIES)
-    study.add_argument("--method", choices=METHODS, default="rk4", help="default: rk4")
-    study.add_argument("--order", type=float, help="order p of the noise (default: the method's)")
-    study.add_argument("--scale", type=float, help="scale of the noise (default: calibrated)")
-    study.add_argument("--sizes", type=int, nargs="+", metavar="N", help="numbers of steps")
+    study.add_argument("problem", choices=[*_SOLVER_STUDIES, *_SKETCH_STUDIES])
+    study.add_argument("--sizes", type=int, nargs="+", metavar="N", help="steps or sketch sizes")
     study.add_argument("--realisations", type=int, default=512, help="per size (default: 512)")
-    study.add_argument("--seed", type=int, default=0, help="of the solver's noise (default: 0)")
+    study.add_argument("--map-errors", action="store_true", help="also compare MAP estimates")
+    study.add_argument("--seed", type=int, default=0, help="of the realisations (default: 0)")
     study.add_argument("--plot", type=Path, metavar="FILE", help="default: PROBLEM-study.png")
+
+    solver = study.add_argument_group("for " + ", ".join(_SOLVER_STUDIES))
+    solver.add_argument("--method", choices=METHODS, help="default: rk4")
+    solver.add_argument("--order", type=float, help="order p of the noise (default: the method's)")
+    solver.add_argument("--scale", type=float, help="scale of the noise (default: calibrated)")
+
+    sketches = study.add_argument_group("for " + ", ".join(_SKETCH_STUDIES))
+    sketches.add_argument("--kind", choices=KINDS, help="default: gaussian; rows beyond 1e5 data")
+    sketches.add_argument("--sparsity", type=float, help="of the sparse kind (default: 0.95)")
+    sketches.add_argument("--plain", action="store_true", default=None, help="do not deflate")
+    sketches.add_argument("--observations", type=float, metavar="J", help="the number of data")
     return parser
 
 
@@ -50,31 +77,63 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(
             f"--plot must be a .png, .pdf or .svg file in a folder that exists, got {path}"
         )
+    is_solver = options.problem in _SOLVER_STUDIES
+    foreign = "kind sparsity plain observations" if is_solver else "method order scale"
+    for name in foreign.split():
+        if getattr(options, name) is not None:
+            parser.error(f"--{name} does not apply to {options.problem}")
     try:
-        _study(options, path)
+        _study((_solver_plan if is_solver else _sketch_plan)(options), options, path)
     except (ValueError, RuntimeError, OSError) as error:
         parser.exit(1, f"jaxbip: error: {error}\n")
 
 
-def _study(options: argparse.Namespace, path: Path) -> None:
-    build, sizes = _STUDIES[options.problem]
-    problem = build()
-    study = convergence_study(
+def _solver_plan(options: argparse.Namespace) -> _Plan:
+    build, sizes = _SOLVER_STUDIES[options.problem]
+    problem, method = build(), options.method or "rk4"
+    return _Plan(
         problem,
-        lambda steps: randomise_solver(
-            problem, steps, options.method, order=options.order, scale=options.scale
-        ),
-        options.sizes
-        or [size * _MORE_STEPS.get(as_method(options.method).order, 1) for size in sizes],
+        lambda n: randomise_solver(problem, n, method, order=options.order, scale=options.scale),
+        [size * _MORE_STEPS.get(as_method(method).order, 1) for size in sizes],
+        f"randomised {method}",
+        "steps N",
+    )
+
+
+def _sketch_plan(options: argparse.Namespace) -> _Plan:
+    count = options.observations
+    problem = _SKETCH_STUDIES[options.problem](**({} if count is None else {"observations": count}))
+    by_rows = (count or 0) > _MOST_GAUSSIAN_DATA
+    kind = options.kind or (
+        "sparse" if options.sparsity is not None else "rows" if by_rows else "gaussian"
+    )
+    settings: dict[str, Any] = {"sparsity": options.sparsity, "deflate": not options.plain}
+    # Only Gaussian distances cost the same at every size.
+    in_law = kind == "gaussian" and not options.map_errors
+    plain_sizes = [size for size in _PLAIN_SIZES if in_law or size <= _LARGEST_DRAWN_SIZE]
+    return _Plan(
+        problem,
+        lambda size: sketch(problem, size, kind, tolerance=1, **settings),
+        plain_sizes if options.plain else _SKETCH_SIZES,
+        f"{'plain' if options.plain else 'deflated'} {kind} sketch",
+        "sketch size N",
+    )
+
+
+def _study(plan: _Plan, options: argparse.Namespace, path: Path) -> None:
+    study = convergence_study(
+        plan.problem,
+        plan.approximate,
+        options.sizes or plan.sizes,
         key=options.seed,
         realisations=options.realisations,
+        map_errors=options.map_errors,
     )
     print(study, flush=True)
 
     from matplotlib.figure import Figure  # loaded late, so that --help is quick
 
     figure = Figure(figsize=(6.4, 4.6), layout="constrained")
-    title = f"{options.problem}, randomised {options.method}"
-    study.plot(figure.subplots()).set(title=title, xlabel="steps N")
+    study.plot(figure.subplots()).set(title=f"{options.problem}, {plan.title}", xlabel=plan.axis)
     figure.savefig(path, dpi=150)
     print(f"plot written to {path}")

@@ -15,7 +15,9 @@ import jaxbip as jb
 from jaxbip._cli import main
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "_core _batch _model _forward _optimise _mcmc _distance _approximate plot _study problems"
+LAYERS = """
+_core _batch _model _forward _optimise _mcmc _distance _approximate _sketch plot _study problems
+"""
 
 
 def run_python(code, **variables):

@@ -74,7 +74,7 @@ class RandomisedSolver(RandomProblem):
 @jax.jit
 def _paths(law: SolverNoise, key: jax.Array, numbers: jax.Array, u: PyTree) -> PyTree:
     def path(number: jax.Array) -> PyTree:
-        kicks = law.realise(jax.random.fold_in(key, number), 1)
+        kicks = law.realise(None, jax.random.fold_in(key, number), 1)
         return law.system.unflatten(law.model(kicks, batched=True).path(u), u)
 
     return jax.vmap(path)(numbers)

@@ -43,7 +43,7 @@ class SolverNoise(Law):
     form: str = eqx.field(static=True)
     bounded: bool = eqx.field(static=True)
 
-    def realise(self, key: jax.Array, sign: Any) -> Kicks:
+    def realise(self, exact: Any, key: jax.Array, sign: Any) -> Kicks:
         step_key, bridge_key = jax.random.split(key)
         eta = self._standard(step_key, (self.grid.size, len(self.scale)))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(bridge_key, self.grid.reached)
@@ -128,7 +128,8 @@ class SolverNoise(Law):
             return min(q, p - 0.5), min(q, p - 0.5)
         return min(q, p), min(q, 2 * p)
 
-    def shaped_like(self, others: Sequence[Law]) -> Self:
+    def for_study(self, others: Sequence[Law]) -> Self:
+        """Padded, so that all sizes share a compiled program."""
         grids = [other.grid for other in others if isinstance(other, SolverNoise)]
         size, partial = max(g.size for g in grids), any(g.has_partial_steps for g in grids)
         return dataclasses.replace(self, grid=self.grid.padded(size, partial))

@@ -32,7 +32,8 @@ def map_rows(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) 
     first = jax.tree.map(lambda leaf: leaf[0], rows)
     lanes = lanes_for(footprint_of(function, shared, first))
     lanes = min(lanes, _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
-    return map_chunks(_tilewise(function, lanes), shared, rows, _TILES_PER_CHUNK * lanes)
+    tiles = _TILES_PER_CHUNK if lanes > 1 else 1  # padding would repeat an expensive row
+    return map_chunks(_tilewise(function, lanes), shared, rows, tiles * lanes)
 
 
 def map_chunks(
@@ -115,7 +116,8 @@ def vectorised(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 @functools.cache
 def _tilewise(function: Callable[[Any, Any], Any], lanes: int) -> Callable[..., Any]:
     def chunk(shared: PyTree, rows: PyTree) -> PyTree:
-        return jax.lax.map(lambda row: jax.jit(function)(shared, row), rows, batch_size=lanes)
+        batch = lanes if lanes > 1 else None
+        return jax.lax.map(lambda row: jax.jit(function)(shared, row), rows, batch_size=batch)
 
     return jax.jit(chunk)
 

@@ -14,6 +14,7 @@ from .workers import on_cpu
 _CPU_LANES, _CPU_NUMBERS = 4096, 2**19  # the inner loop's arrays stay in cache
 _CPU_NOISE = 2**21
 _ACCELERATOR_LANES, _ACCELERATOR_NUMBERS = 2**20, 2**26
+MOST_STORED = 2**25  # numbers in an array that is kept to save time, and could be recomputed
 
 
 def require_memory(numbers: int, what: str) -> None:

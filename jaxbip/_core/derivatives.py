@@ -1,4 +1,4 @@
-"""Derivative rules that keep failed evaluations out of gradients."""
+"""Linearisation, and derivative rules that keep failed evaluations out of gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,34 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from .inputs import PyTree
+from .inputs import PyTree, epsilon
+
+LinearMap = Callable[[PyTree], PyTree]
+
+
+def linearised(
+    function: Callable[[PyTree], PyTree], x: PyTree
+) -> tuple[PyTree, LinearMap, LinearMap]:
+    """`function(x)`, its derivative, and the derivative's transpose.
+
+    Adjoint solvers have no forward mode; their derivative is a central difference.
+    """
+    try:
+        value, push = jax.linearize(function, x)
+        jax.eval_shape(lambda x: jax.vmap(push)(jax.tree.map(lambda leaf: leaf[None], x)), x)
+    except TypeError:
+        value, pull = jax.vjp(function, x)
+        return value, lambda v: _difference(function, x, v), lambda c: pull(c)[0]
+    return value, push, lambda c: jax.linear_transpose(push, x)(c)[0]
+
+
+def _difference(function: Callable[[PyTree], PyTree], point: PyTree, direction: PyTree) -> PyTree:
+    (x, unravel), v = ravel_pytree(point), ravel_pytree(direction)[0]
+    typical = jnp.mean(jnp.abs(x))
+    reach = jnp.max(jnp.abs(v) / (jnp.abs(x) + jnp.where(typical > 1e-6, typical, 1)))
+    step = epsilon() ** (1 / 3) / jnp.where(reach > 0, reach, 1)
+    ends = jax.lax.map(lambda x: function(unravel(x)), jnp.stack([x + step * v, x - step * v]))
+    return jax.tree.map(lambda pair: (pair[0] - pair[1]) / (2 * step), ends)
 
 
 def guarded(function: Callable[[PyTree], jax.Array], x: PyTree) -> jax.Array:
@@ -19,8 +46,8 @@ def guarded(function: Callable[[PyTree], jax.Array], x: PyTree) -> jax.Array:
 def forward_differentiated(function: Callable[[PyTree], Any], x: PyTree) -> Any:
     """`function(x)`, an array and a flag, differentiated through the array's forward Jacobian.
 
-    The result supports both modes though `function` needs only the forward one. Rows of the
-    Jacobian that belong to non-finite outputs are zero.
+    The result supports both modes, to any order, though `function` needs only the forward one.
+    Rows of the Jacobian that belong to non-finite outputs are zero.
     """
     return _forward_differentiated((eqx.filter_closure_convert(function, x), x))
 
@@ -69,6 +96,11 @@ def _forward_differentiated_jvp(primals: Any, tangents: Any) -> Any:
         value, flag = function(unravel(flat))
         return value, (value, flag)
 
-    jacobian, (value, flag) = jax.jacfwd(with_outputs, has_aux=True)(flat)
-    jacobian = jnp.where(jnp.isfinite(value)[..., None], jacobian, 0)
+    def stacked(flat: jax.Array) -> Any:
+        jacobian, (value, flag) = jax.jacfwd(with_outputs, has_aux=True)(flat)
+        return jnp.concatenate([value[..., None], jacobian], axis=-1), flag
+
+    both, flag = forward_differentiated(stacked, flat)
+    value = both[..., 0]
+    jacobian = jnp.where(jnp.isfinite(value)[..., None], both[..., 1:], 0)
     return (value, flag), (jnp.sum(jacobian * ravel_pytree(direction)[0], axis=-1), None)

@@ -17,6 +17,16 @@ def is_traced(*trees: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_tracing(*trees: PyTree) -> bool:
+    """Also true inside `jit` where every argument is concrete."""
+    return is_traced(*trees, _any_array())
+
+
+@jax.jit
+def _any_array() -> jax.Array:
+    return jnp.zeros(())
+
+
 def float_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
 

@@ -10,18 +10,8 @@ from scipy import linalg
 
 from .._batch.memory import require_memory
 from .._core.inputs import epsilon
-from .._forward.linear import Linear
 from .._model.problem import InverseProblem
 from .result import FLOOR_MARGIN, Distance, Estimate, resolve
-
-
-def is_linear_gaussian(problem: InverseProblem) -> bool:
-    likelihood: Any = problem.likelihood
-    return (
-        isinstance(problem.forward, Linear)
-        and problem.prior.is_gaussian
-        and getattr(likelihood.observations, "fixed", None) is not None
-    )
 
 
 def gaussian_distance(a: InverseProblem, b: InverseProblem) -> Distance:
@@ -48,7 +38,7 @@ def gaussian_posterior(problem: InverseProblem) -> tuple[np.ndarray, np.ndarray,
     residual, slope, centre, prior_root = (np.asarray(part, float) for part in _linearise(problem))
     orthogonal, triangle = np.linalg.qr(np.vstack([slope, np.eye(size)]))
     white_root = linalg.solve_triangular(triangle, np.eye(size))
-    mean = centre - prior_root @ (white_root @ (orthogonal[:outputs].T @ residual))
+    mean = centre - prior_root @ (white_root @ (orthogonal[: len(residual)].T @ residual))
     root = prior_root @ white_root
     in_sds = np.abs(np.linalg.inv(root))
     magnitude = np.linalg.norm(in_sds @ (np.abs(mean) + np.abs(root).sum(axis=1)))
@@ -58,9 +48,7 @@ def gaussian_posterior(problem: InverseProblem) -> tuple[np.ndarray, np.ndarray,
 @jax.jit
 def _linearise(problem: Any) -> tuple[jax.Array, ...]:
     def residual(w: jax.Array) -> jax.Array:
-        u, observations = problem.prior.to_u(w), problem.likelihood.observations
-        prediction = problem.forward(u).reshape(observations.values.shape)
-        return observations.whitened_residual(prediction, u).reshape(-1)
+        return problem.likelihood.residual(problem.prior.to_u(w))
 
     def flat_u(w: jax.Array) -> jax.Array:
         return ravel_pytree(problem.prior.to_u(w))[0]

@@ -8,20 +8,21 @@ import numpy as np
 from .._batch.memory import power_of_two_above
 from .._batch.workers import meanwhile
 from .._core.inputs import as_key, as_positive, check_choice, child_key, host_generator
+from .._forward.linear import is_linear_gaussian
 from .._mcmc.sample import sample
 from .._model.effort import with_enough_steps
 from .._model.problem import InverseProblem, check_problem
-from .._optimise.search import survey
+from .._optimise.search import check_searchable, survey
 from .estimators import effective_size, pooled_estimate, pooled_weights, weighted_estimate
 from .floors import probe_lines, problem_floor
-from .gaussian import gaussian_distance, is_linear_gaussian
+from .gaussian import gaussian_distance
 from .pair import View, allow_for_realisations, views
 from .proposal import LEAST_EFFICIENCY, Proposal, fit_proposal
 from .result import Distance, Estimate, resolve
 
 _REPLICATES = 32
 _FEWEST_PER_SET, _MOST_PER_SET = 64, 2048
-_MOST_NUMBERS = 2**24
+_MOST_NUMBERS, _MOST_WORK = 2**24, 2**28
 
 
 def hellinger(
@@ -39,7 +40,7 @@ def hellinger(
             posteriors. "importance" first refits those to weighted points. "draws" uses NUTS
             draws from both sides.
         rtol: the relative standard error that "qmc" and "importance" aim for, with up to
-            131,072 points.
+            131,072 points, or fewer beyond 2048 data.
     """
     check_problem(a, "a")
     check_problem(b, "b")
@@ -56,6 +57,7 @@ def hellinger(
         raise ValueError(
             "method='gaussian' needs Linear models with Gaussian priors and fixed GaussianNoise"
         )
+    check_searchable(a)
     with meanwhile(lambda: b is a or survey(b)):
         first = survey(a)
     surveys = first, survey(b)
@@ -91,7 +93,9 @@ def _by_weights(
     if min(proposal.efficiency for proposal in proposals) < LEAST_EFFICIENCY:
         return None
     dimension = problems[0].prior.dimension
+    outputs = max(problem.likelihood.size for problem in problems)
     most = min(_MOST_PER_SET, power_of_two_above(_MOST_NUMBERS // (2 * _REPLICATES * dimension)))
+    most = min(most, power_of_two_above(1 + _MOST_WORK // (2 * _REPLICATES * outputs)))
     size = _FEWEST_PER_SET
     while True:
         sets = [

@@ -27,7 +27,11 @@ class Mixture:
         # Minor modes get more than their share, as another posterior may favour them.
         shares = found.shares + (0.1 * (found.shares > 1e-6) + 0.02) / len(found.modes)
         means = np.array([mode.point for mode in found.modes])
-        return cls(shares / shares.sum(), means, np.array([mode.spread for mode in found.modes]))
+        return cls(
+            shares / shares.sum(),
+            means,
+            np.array([mode.spread.as_matrix() for mode in found.modes]),
+        )
 
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         return Mixture(

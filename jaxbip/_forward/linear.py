@@ -12,6 +12,7 @@ from .._core.functions import Function, frozen
 from .._core.inputs import PyTree, as_count, as_finite, on_device
 from .._core.module import replaced
 from .._model.forward import ForwardModel, as_prediction
+from .._model.problem import InverseProblem
 
 
 class Linear(ForwardModel):
@@ -61,3 +62,8 @@ class Linear(ForwardModel):
         if prediction.size != outputs:
             raise ValueError(f"shape promises {outputs} outputs, got {prediction.size}")
         return prediction, False
+
+
+def is_linear_gaussian(problem: InverseProblem) -> bool:
+    linear = isinstance(problem.forward, Linear)
+    return linear and problem.prior.is_gaussian and problem.likelihood.is_least_squares

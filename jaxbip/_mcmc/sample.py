@@ -59,7 +59,7 @@ def sample(
     modes = found.modes[: len(shares)]
     frames = Frames.around(
         np.array([mode.point for mode in modes]),
-        np.array([mode.spread for mode in modes]),
+        np.array([mode.spread.as_matrix() for mode in modes]),
         np.log(shares),
     )
 

@@ -54,6 +54,9 @@ class GaussianNoise(Module):
     def is_dense(self, value: Any, size: int) -> bool:
         return self.kind != "sd" and size > 1 and value.shape == (size, size)
 
+    def inverse_sd(self, value: Any) -> Any:
+        return value ** {"sd": -1, "cov": -0.5, "precision": 0.5}[self.kind]
+
 
 class Whitening(Module):
     """r -> Gamma^(-1/2) r on the observed entries, and log det Gamma^(1/2)."""
@@ -93,8 +96,15 @@ class GaussianObservations(Observations):
         return self._whitening(u)(jnp.where(self.observed, self.values - prediction, 0))
 
     def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
-        misfit = 0.5 * jnp.sum(self.whitened_residual(prediction, u) ** 2)
-        return misfit + self._whitening(u).log_scale if self.fixed is None else misfit
+        return 0.5 * jnp.sum(self.whitened_residual(prediction, u) ** 2) + self.log_scale(u)
+
+    def log_scale(self, u: PyTree) -> Any:
+        """The part of log det Gamma^(1/2) that belongs to Phi."""
+        return self._whitening(u).log_scale if self.fixed is None else 0.0
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.fixed is not None
 
     @property
     def constant(self) -> jax.Array:
@@ -109,8 +119,8 @@ def _whitening(noise: GaussianNoise, observed: jax.Array, u: PyTree) -> Whitenin
         with jax.default_matmul_precision("highest"):
             factor = _dense_factor(value, noise.kind, observed.reshape(-1))
         return Whitening(factor, -jnp.sum(jnp.log(jnp.diagonal(factor))), dense=True)
-    value = jnp.where(observed, _per_datum(value, noise.kind, observed.shape), 1)
-    factor = value ** {"sd": -1, "cov": -0.5, "precision": 0.5}[noise.kind]
+    value = jnp.where(observed, per_datum(value, noise.kind, observed.shape), 1)
+    factor = noise.inverse_sd(value)
     return Whitening(factor, -jnp.sum(jnp.log(factor)), dense=False)
 
 
@@ -129,7 +139,7 @@ def _dense_factor(matrix: jax.Array, kind: str, observed: jax.Array) -> jax.Arra
     return jnp.linalg.cholesky(restricted(complement, observed)).T
 
 
-def _per_datum(value: Any, name: str, shape: Shape) -> Any:
+def per_datum(value: Any, name: str, shape: Shape) -> Any:
     if squeezed(value.shape) == squeezed(shape):
         return value.reshape(shape)
     if value.size == 1:
@@ -148,7 +158,7 @@ def _per_datum(value: Any, name: str, shape: Shape) -> Any:
 def _check(noise: GaussianNoise, observed: np.ndarray) -> None:
     value, name = np.asarray(noise.value), noise.kind
     if not noise.is_dense(value, observed.size):
-        scales = np.broadcast_to(_per_datum(value, name, observed.shape), observed.shape)
+        scales = np.broadcast_to(per_datum(value, name, observed.shape), observed.shape)
         _check_scales(scales[observed], name)
         return
     keep = observed.reshape(-1) | (name == "precision")

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._batch.engine import map_table
+from .._batch.engine import map_table, row_count
 from .._batch.memory import footprint_of, lanes_for
 from .._core.functions import Function
 from .._core.inputs import PyTree
@@ -17,11 +17,21 @@ from .forward import FunctionModel
 from .likelihood import BarePotential, DataLikelihood, Likelihood
 
 
+class Points:
+    """Values of u along a first axis. Laws may remember their work on them with `remembered`."""
+
+    def __init__(self, u: PyTree):
+        self.u, self.count = u, row_count(u)
+
+    def take(self, indices: Any) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[indices], self.u)
+
+
 class Law(Module):
     """A random likelihood, split into noise that does not depend on u and its use."""
 
     @abc.abstractmethod
-    def realise(self, key: jax.Array, sign: Any) -> PyTree:
+    def realise(self, exact: Likelihood, key: jax.Array, sign: Any) -> PyTree:
         """One realisation's noise. Where the law is `symmetric`, sign -1 mirrors it."""
 
     @abc.abstractmethod
@@ -31,6 +41,25 @@ class Law(Module):
     def batch_potential(self, exact: Likelihood, noise: PyTree, u: PyTree) -> jax.Array:
         """Phi_N(u) for large batches; it need not be differentiable."""
         return self.likelihood(exact, noise).potential(u)
+
+    def table(
+        self, realisations: "Realisations", numbers: np.ndarray, points: Points, bar: Any
+    ) -> np.ndarray:
+        """Phi_N for each realisation (rows) at each point (columns), on the host."""
+        return map_table(
+            Realisations.noise,
+            Realisations.batch_potential,
+            realisations,
+            numbers,
+            points.u,
+            self.lanes(realisations.exact, points.take(0)),
+            self.noise_size,
+            bar,
+        )
+
+    def marginal(self, exact: Likelihood) -> Likelihood | None:
+        """The likelihood E exp(-Phi_N), if it has a closed form."""
+        return None
 
     def lanes(self, exact: Likelihood, u: PyTree) -> int:
         """How many evaluations to run side by side."""
@@ -42,6 +71,16 @@ class Law(Module):
         return 1
 
     @property
+    def keeps_constant(self) -> bool:
+        """Whether realisations have the normaliser of the exact likelihood, rather than none."""
+        return True
+
+    @property
+    def landmarks(self) -> tuple[PyTree, ...]:
+        """The `landmarks` that all its likelihoods share."""
+        return ()
+
+    @property
     def symmetric(self) -> bool:
         return False
 
@@ -50,15 +89,15 @@ class Law(Module):
         """The rates of the sample and the marginal distance, where theory gives them."""
         return None
 
-    def shaped_like(self, others: Sequence["Law"]) -> Self:
-        """The same law, padded so that batches of it and of `others` share a compiled program."""
+    def for_study(self, others: Sequence["Law"]) -> Self:
+        """The same law, arranged for a study of it and of `others`. Its paths may differ."""
         return self
 
 
 class RandomForward(Law):
     function: Function
 
-    def realise(self, key: jax.Array, sign: Any) -> PyTree:
+    def realise(self, exact: Likelihood, key: jax.Array, sign: Any) -> PyTree:
         return key
 
     def likelihood(self, exact: Any, noise: PyTree) -> Likelihood:
@@ -68,11 +107,15 @@ class RandomForward(Law):
 class RandomPotential(Law):
     function: Function
 
-    def realise(self, key: jax.Array, sign: Any) -> PyTree:
+    def realise(self, exact: Likelihood, key: jax.Array, sign: Any) -> PyTree:
         return key
 
     def likelihood(self, exact: Likelihood, noise: PyTree) -> Likelihood:
         return BarePotential(self.function, (noise,))
+
+    @property
+    def keeps_constant(self) -> bool:
+        return False
 
 
 class Realisations(Module):
@@ -89,25 +132,14 @@ class Realisations(Module):
 
     def noise(self, number: Any) -> PyTree:
         stream, sign = (number // 2, 1 - 2 * (number % 2)) if self.paired else (number, 1)
-        return self.law.realise(jax.random.fold_in(self.key, stream), sign)
+        return self.law.realise(self.exact, jax.random.fold_in(self.key, stream), sign)
 
     def batch_potential(self, noise: PyTree, u: PyTree) -> jax.Array:
         return self.law.batch_potential(self.exact, noise, u)
 
-    def table(self, numbers: np.ndarray, points: PyTree, bar: Any = None) -> np.ndarray:
-        """Phi_N for each realisation (rows) at each point (columns), on the host."""
-        lanes = self.law.lanes(self.exact, jax.tree.map(lambda leaf: leaf[0], points))
-        return map_table(
-            Realisations.noise,
-            Realisations.batch_potential,
-            self,
-            numbers,
-            points,
-            lanes,
-            self.law.noise_size,
-            bar,
-        )
+    def table(self, numbers: np.ndarray, points: Points, bar: Any = None) -> np.ndarray:
+        return self.law.table(self, numbers, points, bar)
 
 
 def _one_potential(law: Law, exact: Likelihood, key: jax.Array, u: PyTree) -> jax.Array:
-    return law.batch_potential(exact, law.realise(key, 1), u)
+    return law.batch_potential(exact, law.realise(exact, key, 1), u)

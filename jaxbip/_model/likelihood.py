@@ -14,13 +14,40 @@ from .._core.functions import Function
 from .._core.inputs import PyTree, squeezed
 from .._core.module import Module
 from .forward import ForwardModel
-from .observations import Observations
 
 
 class Likelihood(Module):
+    """Phi(u) = score(outputs(u), u). Gauss-Newton methods linearise the outputs alone."""
+
     @abc.abstractmethod
     def potential(self, u: PyTree) -> jax.Array:
         """Phi(u). Its derivatives may be NaN where it is not finite."""
+
+    def outputs(self, u: PyTree) -> tuple[jax.Array, Any]:
+        """An array, and whether a solver ran out of steps."""
+        return jnp.zeros(0), False
+
+    def score(self, outputs: jax.Array, u: PyTree) -> jax.Array:
+        return self.potential(u)
+
+    @property
+    def size(self) -> int:
+        """The number of data, as a measure of cost."""
+        return 1
+
+    @property
+    def landmarks(self) -> tuple[PyTree, ...]:
+        """Values of u near modes that a search might miss."""
+        return ()
+
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether Phi(u) = |residual(u)|^2 / 2."""
+        return False
+
+    def residual(self, u: PyTree) -> jax.Array:
+        """The whitened residual as a vector, where the noise is Gaussian."""
+        raise NotImplementedError
 
     @property
     def constant(self) -> Any:
@@ -30,15 +57,39 @@ class Likelihood(Module):
 
 class DataLikelihood(Likelihood):
     forward: ForwardModel
-    observations: Observations
+    observations: Any
 
     def potential(self, u: PyTree) -> jax.Array:
+        outputs, out_of_steps = self.outputs(u)
+        return jnp.where(out_of_steps, jnp.nan, infinite_if_invalid(self.score(outputs, u)))
+
+    def predict(self, u: PyTree) -> tuple[jax.Array, Any]:
         prediction, out_of_steps = self.forward.solve(u)
         shape = self.observations.prediction_shape
         if squeezed(prediction.shape) != squeezed(shape):
             raise ValueError(f"forward must return the shape {shape}, got {prediction.shape}")
-        misfit = self.observations.misfit(prediction.reshape(shape), u)
-        return jnp.where(out_of_steps, jnp.nan, infinite_if_invalid(misfit))
+        return prediction.reshape(shape), out_of_steps
+
+    def outputs(self, u: PyTree) -> tuple[jax.Array, Any]:
+        return self.predict(u)
+
+    def score(self, outputs: jax.Array, u: PyTree) -> jax.Array:
+        return self.observations.misfit(outputs, u)
+
+    @property
+    def size(self) -> int:
+        return self.observations.values.size
+
+    @property
+    def landmarks(self) -> tuple[PyTree, ...]:
+        return self.observations.landmarks
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.observations.is_least_squares
+
+    def residual(self, u: PyTree) -> jax.Array:
+        return self.observations.whitened_residual(self.predict(u)[0], u).reshape(-1)
 
     @property
     def constant(self) -> Any:

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch.engine import row_count
+from .._batch.memory import MOST_STORED, rows_for
 from .._core.derivatives import guarded
 from .._core.inputs import PyTree
-from .law import Realisations
+from .law import Points, Realisations
 from .likelihood import Likelihood
 
 _GROUPS = 32
@@ -21,10 +21,10 @@ _SLAB_ENTRIES = 2**21
 
 
 class MarginalLikelihood(Likelihood):
-    """Phi_M = -log mean_m exp(-Phi_m)."""
+    """Phi_M = -log mean_m exp(-Phi_m). Noises too large to store are drawn again on each use."""
 
     realisations: Realisations
-    noises: PyTree
+    noises: PyTree | None
     count: int = eqx.field(static=True)
 
     def potential(self, u: PyTree) -> jax.Array:
@@ -33,15 +33,24 @@ class MarginalLikelihood(Likelihood):
         def term(noise: PyTree) -> jax.Array:
             return guarded(lambda u: law.likelihood(exact, noise).potential(u), u)
 
-        return math.log(self.count) - jax.nn.logsumexp(-jax.vmap(term)(self.noises))
+        if self.noises is None:
+            redrawn = jax.checkpoint(lambda number: term(self.realisations.noise(number)))
+            lanes = rows_for(law.noise_size)
+            terms = jax.lax.map(redrawn, jnp.arange(self.count), batch_size=lanes)
+        else:
+            terms = jax.vmap(term)(self.noises)
+        return math.log(self.count) - jax.nn.logsumexp(-terms)
 
     @property
     def constant(self) -> Any:
-        first = jax.tree.map(lambda leaf: leaf[0], self.noises)
-        return self.realisations.law.likelihood(self.realisations.exact, first).constant
+        return self.realisations.exact.constant if self.realisations.law.keeps_constant else 0.0
+
+    @property
+    def landmarks(self) -> tuple[PyTree, ...]:
+        return self.realisations.law.landmarks
 
     def sums(self, points: PyTree) -> "LikelihoodSums":
-        sums = LikelihoodSums(self.realisations, self.count, points)
+        sums = LikelihoodSums(self.realisations, self.count, Points(points))
         for _ in sums.accumulate():
             pass
         return sums
@@ -53,21 +62,22 @@ class LikelihoodSums:
     Leaving out one group at a time shows the Monte Carlo error of a marginal posterior.
     """
 
-    def __init__(self, realisations: Realisations, count: int, points: PyTree):
+    def __init__(self, realisations: Realisations, count: int, points: Points):
         self.realisations, self.count, self.points = realisations, count, points
         self.group_of = np.arange(count) // (1 + realisations.paired) % _GROUPS
         self.sizes = np.bincount(self.group_of)
-        self.log_sums = np.full((len(self.sizes), row_count(points)), -np.inf)
-        self.log_squares = np.full(row_count(points), -np.inf)
+        self.log_sums = np.full((len(self.sizes), points.count), -np.inf)
+        self.log_squares = np.full(points.count, -np.inf)
         self.failures = 0
 
     def accumulate(self, bar: Any = None) -> Iterator[np.ndarray]:
         """Add up all realisations, yielding their log-likelihoods a bounded slab at a time."""
-        height = 64 * max(1, _SLAB_ENTRIES // row_count(self.points) // 64)
+        height = 64 * max(1, _SLAB_ENTRIES // self.points.count // 64)
         for top in range(0, self.count, height):
             numbers = np.arange(top, min(top + height, self.count))
             slab = -self.realisations.table(numbers, self.points, bar).astype(float)
             self.failures += int(np.sum(~np.isfinite(slab)))
+            slab[np.isnan(slab)] = -np.inf
             for group in np.unique(self.group_of[numbers]):
                 members = log_sum(slab[self.group_of[numbers] == group], axis=0)
                 self.log_sums[group] = np.logaddexp(self.log_sums[group], members)
@@ -116,4 +126,6 @@ def log_sum(terms: np.ndarray, axis: int = -1, keepdims: bool = False) -> np.nda
 
 @eqx.filter_jit
 def marginal_likelihood(realisations: Realisations, count: int) -> MarginalLikelihood:
-    return MarginalLikelihood(realisations, jax.vmap(realisations.noise)(jnp.arange(count)), count)
+    fits = count * realisations.law.noise_size <= MOST_STORED
+    noises = jax.vmap(realisations.noise)(jnp.arange(count)) if fits else None
+    return MarginalLikelihood(realisations, noises, count)

@@ -41,6 +41,14 @@ class Observations(Module):
         """Phi; not finite if the prediction or a parameter of the noise is invalid."""
 
     @property
+    def landmarks(self) -> tuple[PyTree, ...]:
+        return ()
+
+    @property
+    def is_least_squares(self) -> bool:
+        return False
+
+    @property
     def constant(self) -> Any:
         """-log likelihood - Phi."""
         return 0.0

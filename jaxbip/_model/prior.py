@@ -69,6 +69,23 @@ class _Block(Module):
         inside = jnp.all(self.distribution.support(u))
         return jnp.where(inside, jnp.sum(self.distribution.log_prob(u)), -jnp.inf)
 
+    def white_sample(self, key: jax.Array, count: int) -> jax.Array:
+        """Standard normals stand in where the distribution cannot be sampled."""
+        normals = jax.random.normal(key, (count, math.prod(self.white_shape)))
+        draws = normals if self.is_white else _white_draws(self, key, count)
+        return jnp.where(jnp.isfinite(draws), draws, normals)
+
+    def variance(self, w: jax.Array, spread: jax.Array) -> jax.Array:
+        """Of each entry of u, to first order, when w has independent errors of sd `spread`."""
+        push = jax.linearize(self.to_u, w)[1]
+        if not unwrapped(self.distribution).event_shape:
+            return push(spread) ** 2
+
+        def add(i: Any, total: jax.Array) -> jax.Array:
+            return total + push(spread * (jnp.arange(w.size) == i)) ** 2
+
+        return jax.lax.fori_loop(0, w.size, add, jnp.zeros(self.shape))
+
     def white_log_density(self, w: jax.Array) -> jax.Array:
         if self.is_white:
             return -0.5 * (jnp.sum(w**2) + w.size * math.log(2 * math.pi))
@@ -132,6 +149,11 @@ class Prior(Module):
         return all(block.is_gaussian for block in self._list)
 
     @property
+    def white_mask(self) -> np.ndarray:
+        """Which coordinates of w are exactly standard normal."""
+        return np.repeat([block.is_white for block in self._list], self._sizes)
+
+    @property
     def distributions(self) -> PyTree:
         return self._map(lambda block: block.distribution)
 
@@ -154,6 +176,9 @@ class Prior(Module):
     def white_log_density(self, w: jax.Array) -> jax.Array:
         return self._total(_Block.white_log_density, self._split(w))
 
+    def variance(self, w: jax.Array, spread: jax.Array) -> PyTree:
+        return self._map(_Block.variance, self._split(w), self._split(spread))
+
     def log_prob(self, u: PyTree) -> jax.Array:
         return self._total(_Block.log_prob, self.as_point(u))
 
@@ -167,10 +192,15 @@ class Prior(Module):
         for block, size in zip(self._list, self._sizes):
             draws = generator.standard_normal((count, size))
             if not block.is_white:
-                sampled = np.asarray(_white_draws(block, generator.integers(2**31), count))
+                sampled = np.asarray(_compiled_white_draws(block, generator.integers(2**31), count))
                 draws = np.where(np.isfinite(sampled), sampled, draws)
             columns.append(draws)
         return np.hstack(columns)
+
+    def white_sample(self, key: jax.Array, count: int) -> jax.Array:
+        """`white_draws` as a pure function."""
+        keys = jax.random.split(key, len(self._list))
+        return jnp.hstack([block.white_sample(key, count) for block, key in zip(self._list, keys)])
 
     def to_u_rows(self, points: np.ndarray) -> PyTree:
         """`to_u` for each row, on the host."""
@@ -212,12 +242,16 @@ class Prior(Module):
         return self._map(conform, value)
 
 
-@functools.partial(
-    jax.jit, static_argnames="count", compiler_options={"xla_backend_optimization_level": 0}
-)  # runs once, so compiling is all its cost
-def _white_draws(block: _Block, seed: Any, count: int) -> jax.Array:
+def _white_draws(block: _Block, key: jax.Array, count: int) -> jax.Array:
     try:
-        draws = block.distribution.sample(jax.random.key(seed), (count,))
+        draws = block.distribution.sample(key, (count,))
     except NotImplementedError:  # improper priors
         return jnp.array(jnp.nan)
     return jax.vmap(block.to_white)(draws)
+
+
+@functools.partial(
+    jax.jit, static_argnames="count", compiler_options={"xla_backend_optimization_level": 0}
+)  # runs once, so compiling is all its cost
+def _compiled_white_draws(block: _Block, seed: Any, count: int) -> jax.Array:
+    return _white_draws(block, jax.random.key(seed), count)

@@ -11,10 +11,9 @@ from .._batch.engine import row_count
 from .._batch.memory import require_memory
 from .._batch.workers import progress_bar
 from .._core.functions import Function
-from .._core.inputs import PyTree, as_count, as_key, is_traced, on_device
+from .._core.inputs import PyTree, as_count, as_key, is_tracing, on_device
 from .._core.module import Module
-from .law import Law, RandomForward, RandomPotential, Realisations
-from .likelihood import Likelihood
+from .law import Law, Points, RandomForward, RandomPotential, Realisations
 from .marginal import marginal_likelihood
 from .problem import InverseProblem, check_problem
 
@@ -22,8 +21,8 @@ from .problem import InverseProblem, check_problem
 class RandomProblem(Module):
     """An exact problem and a random approximation Phi_N of its potential.
 
-    `randomise_solver` makes one. For your own, give one of the two functions. One key is one
-    realisation, which must serve every u.
+    `sketch` and `randomise_solver` make one. For your own, give one of the two functions. One key
+    is one realisation, which must serve every u.
 
     Args:
         exact: the `InverseProblem` that is approximated.
@@ -58,14 +57,17 @@ class RandomProblem(Module):
         """One sample posterior, proportional to exp(-Phi_N) times the prior."""
         return _draw(self, as_key(key))
 
-    def marginal(self, key: Any, realisations: int) -> InverseProblem:
+    def marginal(self, key: Any = None, realisations: int | None = None) -> InverseProblem:
         """The marginal posterior, proportional to E exp(-Phi_N) times the prior.
 
         The mean is over a fixed set of realisations, in antithetic pairs where the law has them.
+        Where it has a closed form, that is used, and the arguments may be left out.
         """
+        if (closed := self.law.marginal(self.exact.likelihood)) is not None:
+            return self.exact.with_likelihood(closed)
         count = as_count(realisations, "realisations")
         numbered = self.realisations(key, paired=self.law.symmetric)
-        require_memory(count * self.law.noise_size, f"the noise of {count} realisations")
+        require_memory(count, f"the terms of {count} realisations")
         return self.exact.with_likelihood(marginal_likelihood(numbered, count))
 
     def potentials(
@@ -79,11 +81,11 @@ class RandomProblem(Module):
         count = as_count(realisations, "realisations")
         points = self.exact.prior.as_points(points)
         numbered = self.realisations(key, paired=False)
-        if is_traced(numbered, points, _any_array()):
+        if is_tracing(numbered, points):
             return jax.lax.map(lambda m: self._row(numbered.key, m, points), jnp.arange(count))
         require_memory(count * row_count(points), f"potentials for {count} realisations")
         with progress_bar(count * row_count(points), "potentials", progress) as bar:
-            return on_device(numbered.table(np.arange(count), points, bar))
+            return on_device(numbered.table(np.arange(count), Points(points), bar))
 
     def realisations(self, key: Any, paired: bool) -> Realisations:
         return Realisations(self.law, self.exact.likelihood, as_key(key), paired)
@@ -94,13 +96,5 @@ class RandomProblem(Module):
 
 @jax.jit
 def _draw(random: RandomProblem, key: jax.Array) -> InverseProblem:
-    likelihood: Likelihood = random.law.likelihood(
-        random.exact.likelihood, random.law.realise(key, 1)
-    )
-    return random.exact.with_likelihood(likelihood)
-
-
-@jax.jit
-def _any_array() -> jax.Array:
-    """A tracer inside `jit`, even where every argument is concrete."""
-    return jnp.zeros(())
+    law, exact = random.law, random.exact.likelihood
+    return random.exact.with_likelihood(law.likelihood(exact, law.realise(exact, key, 1)))

@@ -1,43 +1,40 @@
 """A mode and the curvature around it."""
 
 import dataclasses
-import functools
 
 import numpy as np
 
 from .._core.inputs import epsilon
 from .._model.forward import OutOfSteps
-from .descent import Descent, Landscape
+from .descent import Landscape
+from .iteration import Descent
+from .roots import DenseRoot, Root
 
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
     """A local minimum of the energy, in white coordinates.
 
-    `factor @ factor.T` is the inverse Hessian if `is_quadratic`. `spread` is `factor` with each
+    `factor` is a root of the inverse Hessian if `is_quadratic`. `spread` is `factor` with each
     column rescaled to the posterior's real width, which differs at kinks, walls and plateaus.
     """
 
     point: np.ndarray
     energy: float
-    factor: np.ndarray
-    spread: np.ndarray
+    factor: Root
+    spread: Root
     converged: bool
     is_quadratic: bool
 
-    @functools.cached_property
+    @property
     def log_mass(self) -> float:
-        return float(np.linalg.slogdet(self.spread)[1]) - self.energy
-
-    @functools.cached_property
-    def _whitening(self) -> np.ndarray:
-        return np.linalg.inv(self.spread)
+        return float(self.spread.log_det) - self.energy
 
     def contains(self, point: np.ndarray) -> bool:
-        return bool(np.linalg.norm(self._whitening @ (point - self.point)) < 1)
+        return bool(np.linalg.norm(self.spread.solve(point - self.point)) < 1)
 
     def draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
-        return self.point + generator.standard_normal((count, len(self.point))) @ self.spread.T
+        return self.point + self.spread.times(generator.standard_normal((count, len(self.point))))
 
 
 def examine(landscape: Landscape, point: np.ndarray, polish: bool = True) -> Mode:
@@ -72,7 +69,7 @@ def examine(landscape: Landscape, point: np.ndarray, polish: bool = True) -> Mod
         if is_quadratic and (converged or not polish):
             break
     spread = factor if landscape.of_u else _fit_widths(landscape, point, energy, factor)
-    return Mode(point, float(energy), factor, spread, converged, is_quadratic)
+    return Mode(point, float(energy), DenseRoot(factor), DenseRoot(spread), converged, is_quadratic)
 
 
 def _fit_widths(

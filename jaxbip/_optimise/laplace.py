@@ -5,13 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from .._core.inputs import PyTree, as_count, as_key
+from .._batch.memory import require_memory
+from .._core.inputs import PyTree, as_count, as_key, check_choice, host_generator
 from .._core.module import Module
 from .._model.prior import Prior
 from .._model.problem import InverseProblem, check_problem
-from .search import survey
+from .curvature import Mode, examine
+from .low_rank import NEGLIGIBLE_NORM, low_rank_mode
+from .roots import DenseRoot, LowRankRoot, Root
+from .search import check_searchable, survey
 
 
 class Laplace(Module):
@@ -19,47 +24,106 @@ class Laplace(Module):
 
     `mean`, `sd` and `cov` carry it to u by linearising at the mode, which is exact for a Gaussian
     prior. `cov` is over u flattened in row-major order, a dict by sorted name. `sample` uses the
-    whole bijection, so its draws respect the prior's support.
+    whole bijection, so its draws respect the prior's support. `cov` and `white_factor` are dense,
+    and are computed on use.
     """
 
     mean: PyTree
     sd: PyTree
-    cov: jax.Array
     log_evidence: jax.Array
     white_mean: jax.Array
-    white_factor: jax.Array
+    root: Root
     prior: Prior
 
+    @property
+    def eigenvalues(self) -> jax.Array | None:
+        """Of a low-rank fit: the data's precision over the prior's, in each kept direction."""
+        return self.root.eigenvalues if isinstance(self.root, LowRankRoot) else None
+
+    @property
+    def white_factor(self) -> jax.Array:
+        return jnp.asarray(self.root.as_matrix())
+
+    @property
+    def cov(self) -> jax.Array:
+        return _covariance(self.prior, self.white_mean, self.white_factor)
+
     def sample(self, key: Any, draws: int) -> PyTree:
-        normals = jax.random.normal(as_key(key), (as_count(draws, "draws"), len(self.white_mean)))
-        offsets = jnp.matmul(normals, self.white_factor.T, precision="highest")
+        shape = as_count(draws, "draws"), len(self.white_mean)
+        require_memory(3 * math.prod(shape), f"{draws} draws")
+        offsets = self.root.times(jax.random.normal(as_key(key), shape))
         return jax.vmap(self.prior.to_u)(self.white_mean + offsets)
 
 
-def laplace(problem: InverseProblem, *, key: Any = None) -> Laplace:
+def laplace(
+    problem: InverseProblem, *, key: Any = None, method: str = "auto", rank: int | None = None
+) -> Laplace:
     """The Gaussian with the Hessian of -log posterior at its most massive mode.
 
     The mode is that of the white coordinates, which is never on a boundary. `log_evidence`
     approximates log p(y).
+
+    Args:
+        method: "dense" uses the full Hessian. "low-rank" uses the prior's curvature plus the
+            leading eigenpairs of the Gauss-Newton Hessian, found from products with random
+            vectors. "auto" is "dense" for up to 256 unknowns, unless `rank` is given.
+        rank: how many eigenpairs to keep; by default, enough to come within a Hellinger
+            distance of about 0.01 of keeping all.
     """
     check_problem(problem)
-    mode = survey(problem, key).modes[0]
+    check_choice(method, "method", ["auto", "dense", "low-rank"])
+    rank = None if rank is None else as_count(rank, "rank")
+    if method == "dense" and rank is not None:
+        raise ValueError("rank needs method='low-rank', got method='dense'")
+    check_searchable(problem, dense=method == "dense")
+    found = survey(problem, key)
+    mode = found.modes[0]
+    is_dense = isinstance(mode.factor, DenseRoot)
+    if method == "dense" and not is_dense:
+        mode = examine(found.landscape, mode.point)
+    elif rank is not None or (method == "low-rank" and is_dense):
+        generator = host_generator(0 if key is None else key)
+        mode = low_rank_mode(found.landscape, mode.point, generator, rank)
+    _check(mode, truncated=rank is not None)
+    # log(1 + e) is e for the small eigenvalues that were left out.
+    neglected = getattr(mode.factor, "neglected_trace", 0.0)
+    return _laplace(problem, mode.point, mode.factor, np.asarray(mode.energy + neglected / 2))
+
+
+def _check(mode: Mode, truncated: bool) -> None:
     if not (mode.converged and mode.is_quadratic):
         raise RuntimeError(
             "the posterior has no Laplace approximation: its mode lies on a kink, a plateau or "
             "the edge of a region where the model fails. Use sample instead"
         )
-    return _laplace(problem, mode.point, mode.factor, mode.energy)
+    root = mode.factor
+    if (
+        isinstance(root, LowRankRoot)
+        and root.neglected_norm > 2 * NEGLIGIBLE_NORM
+        and not truncated
+    ):
+        raise RuntimeError(
+            f"the data inform more than {len(root.eigenvalues)} directions, too many for a "
+            "low-rank Laplace approximation; pass rank=... to choose how many to keep"
+        )
+
+
+def _to_u_derivative(prior: Prior, w: jax.Array, rows: jax.Array) -> jax.Array:
+    return jax.vmap(jax.linearize(lambda w: ravel_pytree(prior.to_u(w))[0], w)[1])(rows)
 
 
 @jax.jit
-def _laplace(problem: InverseProblem, w: jax.Array, factor: jax.Array, energy: Any) -> Laplace:
-    prior = problem.prior
+def _covariance(prior: Prior, w: jax.Array, factor: jax.Array) -> jax.Array:
+    rows = _to_u_derivative(prior, w, factor.T)
+    return jnp.matmul(rows.T, rows, precision="highest")
+
+
+@jax.jit
+def _laplace(problem: InverseProblem, w: jax.Array, root: Root, energy: Any) -> Laplace:
+    prior, (spread, weights, rows) = problem.prior, root.terms()
     mean = prior.to_u(w)
-    jacobian = jax.jacfwd(lambda w: ravel_pytree(prior.to_u(w))[0])(w)
-    root = jnp.matmul(jacobian, factor, precision="highest")
-    cov = jnp.matmul(root, root.T, precision="highest")
-    sd = ravel_pytree(mean)[1](jnp.sqrt(jnp.diagonal(cov)))
-    log_volume = jnp.linalg.slogdet(factor)[1] + len(w) * math.log(2 * math.pi) / 2
+    variance, unravel = ravel_pytree(prior.variance(w, jnp.asarray(spread)))
+    variance += jnp.sum(weights[:, None] * _to_u_derivative(prior, w, rows) ** 2, axis=0)
+    log_volume = root.log_det + len(w) * math.log(2 * math.pi) / 2
     log_evidence = log_volume - energy - problem.likelihood.constant
-    return Laplace(mean, sd, cov, log_evidence, w, factor, prior)
+    return Laplace(mean, unravel(jnp.sqrt(jnp.maximum(variance, 0))), log_evidence, w, root, prior)

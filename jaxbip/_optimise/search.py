@@ -7,77 +7,34 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from .._core.inputs import host_generator, is_traced
+from .._core.inputs import is_traced
 from .._core.memo import remembered
 from .._core.module import replaced
+from .._forward.linear import is_linear_gaussian
 from .._model.effort import with_enough_steps
-from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.problem import InverseProblem
 from .curvature import Mode, examine
-from .descent import Descent, Landscape
+from .descent import FEW_UNKNOWNS, MAX_STEPS, Landscape
+from .low_rank import low_rank_mode
 from .reference import check_reference
+from .scouts import Scouts, default_starts, leaders
 
 _MOST_DENSE_UNKNOWNS = 4096
-STARTS, MAX_STEPS = 32, 500
-_STARTS_FOR_RARE_MODES, _MANY_RARE_MODES = 256, 4
-_NEGLIGIBLE_ENERGY = 30.0
-_ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
-
-
-class Scouts:
-    """Prior draws and their energies, and the order in which they become starts."""
-
-    def __init__(self, problem: InverseProblem, key: Any, of_u: bool, starts: int):
-        self.generator = host_generator(key)
-        count = max(starts, int(np.clip(2**22 // problem.prior.dimension, 64, 1024)))
-        self.points = problem.prior.white_draws(self.generator, count)
-        quartiles = np.quantile(self.points, [0.25, 0.75], axis=0)
-        scale = (quartiles[1] - quartiles[0]) / 1.35
-        self.landscape = Landscape(problem, np.where(scale > 0, scale, 1), of_u)
-        self.rough = self.landscape.with_tolerance(_loosening(problem))
-        self.energies = np.concatenate([self._screen(part) for part in np.split(self.points, [32])])
-        finite = np.flatnonzero(np.isfinite(self.energies))
-        if not finite.size:
-            raise RuntimeError(f"the potential is infinite at all of {count} draws from the prior")
-        # The best draws alternate with arbitrary ones, which reach other basins.
-        mixed = np.stack([finite[np.argsort(self.energies[finite])], finite], axis=1).ravel()
-        self.order = np.array(list(dict.fromkeys(mixed)))
-
-    def _screen(self, points: np.ndarray) -> np.ndarray:
-        energies = self.rough.evaluate(points).energy
-        unsolved, forward = np.isnan(energies).mean(), self.landscape.problem.forward
-        # Wide priors reach absurdly stiff corners, which no budget solves.
-        if isinstance(forward, AdaptiveModel):
-            allowed = 0 if forward.has_small_budget else 0.1 if forward.with_more_steps() else 0.5
-            if unsolved > allowed:
-                raise OutOfSteps(f"at {unsolved:.0%} of the draws from the prior")
-        return energies
-
-    @property
-    def failures(self) -> int:
-        return int(np.sum(~np.isfinite(self.energies)))
-
-    def descend(self, first: int, last: int, max_steps: int, optimiser: Any = None) -> Descent:
-        """Where the given starts lead, lowest energy first."""
-        found = self.rough.descend(self.points[self.order[first:last]], max_steps, optimiser)
-        order = np.argsort(found.energy)
-        return Descent(*(part[order] for part in found))
-
-
-def _loosening(problem: InverseProblem) -> float:
-    forward = problem.forward
-    return max(1, _ROUGH_TOLERANCE / forward.tolerance) if isinstance(forward, AdaptiveModel) else 1
+_ROUNDS_FOR_RARE_MODES, _MANY_RARE_MODES = 3, 4
+NEGLIGIBLE_ENERGY = 30.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
     """The modes of the posterior in white coordinates, most massive first.
 
-    The landscape's problem has a budget of steps that proved enough.
+    The landscape's problem has a budget of steps that proved enough. `minima` holds the modes'
+    points, then the other distinct ends of descents, lowest first.
     """
 
     landscape: Landscape
     modes: list[Mode]
+    minima: np.ndarray
     scouts: np.ndarray
     scout_energies: np.ndarray
 
@@ -100,14 +57,14 @@ def check_searchable(problem: InverseProblem, dense: bool = True) -> None:
         raise ValueError("problem must be concrete: searches cannot run under jit, vmap or grad")
     if dense and problem.prior.dimension > _MOST_DENSE_UNKNOWNS:
         raise ValueError(
-            f"problem must have at most {_MOST_DENSE_UNKNOWNS} unknowns for a dense Laplace "
-            f"approximation, got {problem.prior.dimension}"
+            f"problem must have at most {_MOST_DENSE_UNKNOWNS} unknowns for a dense "
+            f"covariance, got {problem.prior.dimension}"
         )
 
 
 def survey(problem: InverseProblem, key: Any = None) -> Survey:
     """Search for all modes that carry mass. Without a key, once per problem."""
-    check_searchable(problem)
+    check_searchable(problem, dense=False)
 
     def search(key: Any) -> Survey:
         copy = replaced(problem)  # a memo must not hold its owner
@@ -117,21 +74,29 @@ def survey(problem: InverseProblem, key: Any = None) -> Survey:
 
 
 def _survey(problem: InverseProblem, key: Any) -> Survey:
-    scouts = Scouts(problem, key, of_u=False, starts=STARTS)
+    starts = default_starts(problem.prior)
+    scouts = Scouts(problem, key, of_u=False, starts=starts)
+    if is_linear_gaussian(problem):  # its energy is convex
+        mode = _mode_near(scouts.descend(0, 1, MAX_STEPS).point[0], scouts)
+        return Survey(scouts.landscape, [mode], mode.point[None], scouts.points, scouts.energies)
+    others: list[tuple[float, np.ndarray]] = []
     modes: list[Mode] = []
     visits: Counter[int] = Counter()
     used = 0
     while True:
-        first, used = used, max(STARTS, 2 * used)
+        first, used = used, max(starts, 2 * used)
         found = scouts.descend(first, used, MAX_STEPS)
         lowest = min([found.energy[0], *(mode.energy for mode in modes)])
-        for point in found.point[found.energy < lowest + _NEGLIGIBLE_ENERGY]:
-            visits[_place(point, modes, scouts.landscape)] += 1
+        for point, energy in zip(found.point, found.energy):
+            if energy < lowest + NEGLIGIBLE_ENERGY:
+                visits[_place(point, modes, scouts)] += 1
+            elif np.isfinite(energy):
+                others.append((energy, point))
         # The modes reached only once stand for those not reached at all (Good-Turing).
         shares = _shares(modes)
         rare = np.array([share for i, share in enumerate(shares) if visits[i] == 1])
         several = np.sum(rare > 1e-5) >= _MANY_RARE_MODES
-        if rare.sum() < 1e-3 or (used >= _STARTS_FOR_RARE_MODES and not several):
+        if rare.sum() < 1e-3 or (used >= starts * 2**_ROUNDS_FOR_RARE_MODES and not several):
             break
         if used >= len(scouts.order):
             if several and rare.sum() > 0.05:
@@ -140,12 +105,22 @@ def _survey(problem: InverseProblem, key: Any) -> Survey:
                     "and new ones keep appearing. Narrow the prior or remove its symmetries"
                 )
             break
-    modes = [modes[i] for i in np.argsort(-shares) if shares[i] > np.exp(-_NEGLIGIBLE_ENERGY)]
+    others += [(mode.energy, mode.point) for mode in modes]
+    modes = [modes[i] for i in np.argsort(-shares) if shares[i] > np.exp(-NEGLIGIBLE_ENERGY)]
     check_reference(scouts.landscape, modes[0].draws(scouts.generator, 4))
-    return Survey(scouts.landscape, modes, scouts.points, scouts.energies)
+    others.sort(key=lambda end: end[0])
+    ends = np.array([*(mode.point for mode in modes), *(point for _, point in others)])
+    minima = ends[np.unique(leaders(ends, scouts.landscape.scale))]
+    return Survey(scouts.landscape, modes, minima, scouts.points, scouts.energies)
 
 
-def _place(point: np.ndarray, modes: list[Mode], landscape: Landscape) -> int:
+def _mode_near(point: np.ndarray, scouts: Scouts) -> Mode:
+    if len(point) <= FEW_UNKNOWNS:
+        return examine(scouts.landscape, point)
+    return low_rank_mode(scouts.landscape, point, scouts.generator)
+
+
+def _place(point: np.ndarray, modes: list[Mode], scouts: Scouts) -> int:
     """The index of the mode at `point`, which joins `modes` if it is new."""
 
     def known(point: np.ndarray) -> int | None:
@@ -153,7 +128,7 @@ def _place(point: np.ndarray, modes: list[Mode], landscape: Landscape) -> int:
 
     if (index := known(point)) is not None:
         return index
-    mode = examine(landscape, point)
+    mode = _mode_near(point, scouts)
     if (index := known(mode.point)) is not None:
         return index
     modes.append(mode)

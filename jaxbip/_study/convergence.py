@@ -15,8 +15,9 @@ from .._distance.pair import same_prior
 from .._model.effort import with_enough_steps
 from .._model.problem import InverseProblem, check_problem
 from .._model.random_problem import RandomProblem
-from .._optimise.search import survey
+from .._optimise.search import check_searchable, survey
 from .level import measure_level
+from .map_errors import measure_map_errors
 from .reference import Reference
 from .results import Curve, Study
 
@@ -29,6 +30,7 @@ def convergence_study(
     key: Any,
     realisations: int = 512,
     points: int | None = None,
+    map_errors: bool = False,
     progress: bool | None = None,
 ) -> Study:
     """Hellinger distances from `problem`'s posterior to those of `approximate(N)`, and their rates.
@@ -42,6 +44,7 @@ def convergence_study(
         sizes: distinct whole numbers; the results keep their order.
         realisations: per size, in antithetic pairs where the law has them.
         points: the least number of integration points; by default 1024.
+        map_errors: also compare MAP estimates, on up to 128 realisations of each size.
     """
     check_problem(problem)
     sizes = np.array([as_count(size, "sizes") for size in as_vector(sizes, "sizes")])
@@ -54,10 +57,15 @@ def convergence_study(
         raise ValueError(
             f"approximate must be a function of the size, got {type(approximate).__name__}"
         )
+    check_searchable(problem)
     with meanwhile(lambda: density_at(problem, np.zeros((1, problem.prior.dimension)))):
         randoms = [_checked(problem, approximate(int(size)), size) for size in sizes]
         found = survey(problem)
     laws = [random.law for random in randoms]
+
+    def stream(size: int, purpose: int) -> np.random.Generator:
+        # A size's result does not depend on which other sizes there are.
+        return np.random.default_rng([*np.asarray(jax.random.key_data(key)), size, purpose])
 
     def run(problem: InverseProblem) -> Any:
         reference = Reference(problem, found, host_generator(key), points)
@@ -66,14 +74,18 @@ def convergence_study(
             len(sizes) * count * len(reference.rule.points), "study", progress
         ) as bar:
             for size, random in zip(sizes, randoms):
-                # A size's result does not depend on which other sizes there are.
-                generator = np.random.default_rng([*np.asarray(jax.random.key_data(key)), size, 1])
+                generator = stream(size, 1)
                 numbered = random.realisations(child_key(generator), paired=random.law.symmetric)
-                numbered = dataclasses.replace(numbered, law=random.law.shaped_like(laws))
+                numbered = dataclasses.replace(numbered, law=random.law.for_study(laws))
                 levels.append(measure_level(reference, random, numbered, count, generator, bar))
         return zip(*levels)
 
     sample, marginal, evaluations = with_enough_steps(run, found.problem)
+    errors: tuple[Any, Any] = None, None
+    if map_errors:
+        keys = [child_key(stream(size, 2)) for size in sizes]
+        families = [random.realisations(key, paired=False) for random, key in zip(randoms, keys)]
+        errors = measure_map_errors(found, families, count)
     predictions = {law.predicted_rates for law in laws}
     predicted = (predictions.pop() if len(predictions) == 1 else None) or (None, None)
     return Study(
@@ -84,6 +96,7 @@ def convergence_study(
         np.array([distance.failures for distance in sample]),
         np.array(evaluations),
         tuple(distance.method for distance in sample),
+        *errors,
     )
 
 

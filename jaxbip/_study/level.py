@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._batch.engine import map_rows
+from .._core.inputs import PyTree
 from .._distance.estimators import (
     effective_size,
     influence_variance,
@@ -18,8 +19,8 @@ from .._distance.floors import rounding_floor
 from .._distance.mixture import Mixture
 from .._distance.result import Distance, Estimate, resolve, unknown
 from .._model.law import Realisations
+from .._model.likelihood import Likelihood
 from .._model.marginal import LikelihoodSums
-from .._model.prior import Prior
 from .._model.random_problem import RandomProblem
 from .._optimise.search import survey
 from .reference import Reference, Rule
@@ -104,37 +105,40 @@ def _evaluate(rule: Rule, realisations: Realisations, count: int, bar: Any) -> _
     sample_covered = doubt <= _LARGEST_DOUBT * sample.squared
     sample = sample.with_variance((doubt / 2) ** 2, np.inf)
 
-    log_marginal = normalised(rule.log_base + sums.log_mean)
+    closed = realisations.law.marginal(realisations.exact)
+    log_mean = sums.log_mean if closed is None else -map_rows(_potential, closed, rule.u.u)
+    log_marginal = normalised(rule.log_base + np.where(np.isnan(log_mean), -np.inf, log_mean))
     marginal = weighted_estimate(rule.log_exact, log_marginal, rule.replicates)
     disjoint = marginal.squared > 1 - _LARGEST_DOUBT
     marginal_covered = disjoint or effective_size(log_marginal) >= 2 * _FEWEST_EFFECTIVE_POINTS
-    enough = sums.has_enough(np.exp(log_marginal)) or np.isinf(log_marginal).all()
-    left_out = squared_distances(
-        rule.log_exact, sums.reweighted_without_each_group(log_marginal), 1
-    )[0]
+    enough = (
+        closed is not None or np.isinf(log_marginal).all() or sums.has_enough(np.exp(log_marginal))
+    )
+    if closed is None and enough:
+        variants = sums.reweighted_without_each_group(log_marginal)
+        marginal = without_inner_floor(marginal, squared_distances(rule.log_exact, variants, 1)[0])
     with np.errstate(divide="ignore"):
         log_pooled = np.log(pooled + np.exp(log_marginal))
     return _Pass(
         sample if sample_covered else None,
-        without_inner_floor(marginal, left_out) if enough and marginal_covered else None,
+        marginal if enough and marginal_covered else None,
         bool(sample_covered and (marginal_covered or not enough)),
         log_pooled,
         sums.failures,
     )
 
 
+def _potential(likelihood: Likelihood, u: PyTree) -> Any:
+    return likelihood.potential(u)
+
+
 def _remote_modes(
     reference: Reference, random: RandomProblem, realisations: Realisations, probed: np.ndarray
 ) -> Mixture | None:
     """Modes of an approximation that is dense where the exact posterior has no mass at all."""
-    if reference.remote is None:
+    if (outposts := reference.outposts) is None:
         return None
-    prior, rule = reference.problem.prior, reference.rule
-    nearby = slice(len(reference.remote))
-    far = map_rows(Prior.white_log_density, prior, reference.remote) - realisations.table(
-        probed, prior.to_u_rows(reference.remote)
-    )
-    near = rule.log_prior[nearby] - realisations.table(probed, prior.to_u_rows(rule.points[nearby]))
+    far, near = np.hsplit(outposts.log_prior - realisations.table(probed, outposts.u), 2)
     suspect = np.flatnonzero(far.max(axis=1) > near.max(axis=1) - 10)
     if not suspect.size:
         return None

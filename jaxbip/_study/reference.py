@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from .._batch.engine import map_rows
 from .._batch.memory import power_of_two_above
-from .._core.inputs import PyTree
 from .._distance.density import density_at
 from .._distance.floors import probe_lines, problem_floor
 from .._distance.hellinger import posterior_blocks
 from .._distance.mixture import Mixture
 from .._distance.proposal import LEAST_EFFICIENCY, fit_proposal
+from .._model.law import Points
+from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .._optimise.search import Survey
 
@@ -25,12 +28,19 @@ class Rule:
     """Integration points. A posterior's log weights are `log_base` plus its log likelihood."""
 
     points: np.ndarray
-    u: PyTree
+    u: Points
     log_base: np.ndarray
     log_exact: np.ndarray  # the exact posterior's log weights
     log_prior: np.ndarray
     replicates: int
     method: str
+
+
+class Outposts(NamedTuple):
+    """Prior draws that the exact posterior ignores, then as many points that it does not."""
+
+    u: Points
+    log_prior: np.ndarray
 
 
 class Reference:
@@ -44,11 +54,7 @@ class Reference:
         self.problem = problem.with_tolerance(0.01)
         lines = probe_lines(found.modes[0], generator)
         self.floor = problem_floor(self.problem, lines)
-        self.probes = problem.prior.to_u_rows(lines)
-        self.peak = -min(mode.energy for mode in found.modes)
-        # Prior draws that the exact posterior ignores, where an approximate one may not.
-        remote = found.scouts[~(-found.scout_energies > self.peak - 20)][:_SCOUTS]
-        self.remote = np.resize(remote, (_SCOUTS, remote.shape[1])) if len(remote) else None
+        self.probes = Points(problem.prior.to_u_rows(lines))
         proposal = fit_proposal(problem, found, generator)
         self.mixture: Mixture | None = proposal.mixture
         if proposal.efficiency >= LEAST_EFFICIENCY:
@@ -57,6 +63,17 @@ class Reference:
         else:
             self.mixture = None
             self.rule = self._rule_on_draws(posterior_blocks(problem, generator))
+        self.outposts = self._outposts(found)
+
+    def _outposts(self, found: Survey) -> Outposts | None:
+        peak = -min(mode.energy for mode in found.modes)
+        remote = found.scouts[~(-found.scout_energies > peak - 20)][:_SCOUTS]
+        if not len(remote):
+            return None
+        shape, prior = (_SCOUTS, remote.shape[1]), self.problem.prior
+        points = np.vstack([np.resize(remote, shape), np.resize(self.rule.points, shape)])
+        log_prior = map_rows(Prior.white_log_density, prior, points)
+        return Outposts(Points(prior.to_u_rows(points)), log_prior)
 
     def rule_from(
         self, mixture: Mixture, count: int, generator: np.random.Generator, method: str
@@ -65,12 +82,12 @@ class Reference:
         density, log_proposal = density_at(self.problem, points), mixture.log_density(points)
         density.require_solved(log_proposal)
         log_base, log_exact = density.log_prior - log_proposal, density.log_posterior - log_proposal
-        u = self.problem.prior.to_u_rows(points)
+        u = Points(self.problem.prior.to_u_rows(points))
         return Rule(points, u, log_base, log_exact, density.log_prior, _REPLICATES, method)
 
     def _rule_on_draws(self, blocks: np.ndarray) -> Rule:
         points = blocks[:, :: blocks.shape[1] // 128].reshape(-1, blocks.shape[-1])
-        density, u = density_at(self.problem, points), self.problem.prior.to_u_rows(points)
+        density, u = density_at(self.problem, points), Points(self.problem.prior.to_u_rows(points))
         uniform = np.zeros(len(points))
         return Rule(
             points, u, -density.log_likelihood, uniform, density.log_prior, len(blocks), "draws"

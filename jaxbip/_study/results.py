@@ -9,6 +9,7 @@ import numpy as np
 
 from .._core.tables import format_table
 from .._distance.result import Distance, format_distance
+from .map_errors import Errors
 from .rate import LARGEST_ASYMPTOTIC, fit_rate
 
 
@@ -68,6 +69,8 @@ class Study:
         failures: at each size, the evaluations of Phi_N that failed.
         evaluations: at each size, all evaluations of Phi_N behind the result.
         methods: at each size, where the integration points came from.
+        minimiser, minimum: with `map_errors`, the errors in the MAP estimate and in the least
+            value of Phi - log prior.
     """
 
     sizes: np.ndarray
@@ -77,6 +80,8 @@ class Study:
     failures: np.ndarray
     evaluations: np.ndarray
     methods: tuple[str, ...]
+    minimiser: Errors | None
+    minimum: Errors | None
 
     def plot(self, ax: Any = None) -> Any:
         """Draw both curves on log-log axes, and return the axes."""
@@ -97,10 +102,19 @@ class Study:
             ]
             for i, size in enumerate(self.sizes)
         ]
+        header = ["N", "sample (RMS)", "marginal", "failed solves"]
+        if self.minimiser is not None and self.minimum is not None:
+            header += ["MAP error", "error in minimum", "unconverged"]
+            for i, row in enumerate(rows):
+                row += [
+                    f"{e.error[i]:.2g} ({100 * e.relative[i]:.3g}%)"
+                    for e in (self.minimiser, self.minimum)
+                ]
+                row.append(str(self.minimiser.unconverged[i]))
         return "\n".join(
             [
                 f"Hellinger distance from the exact posterior ({self.realisations} realisations)",
-                format_table(["N", "sample (RMS)", "marginal", "failed solves"], rows),
+                format_table(header, rows),
                 f"sample rate    {self.sample.describe_rate()}",
                 f"marginal rate  {self.marginal.describe_rate()}",
             ]

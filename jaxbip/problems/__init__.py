@@ -1,16 +1,21 @@
 """Ready-made problems. Each has seeded synthetic data, which `data=...` replaces."""
 
+from ._deconvolution import deconvolution_1d, deconvolution_2d
 from ._fitzhugh_nagumo import fitzhugh_nagumo
 from ._linear_gaussian import linear_gaussian, linear_gaussian_posterior
 from ._lorenz63 import lorenz63
 from ._lotka_volterra import lotka_volterra
+from ._nonlinear_fit import nonlinear_fit
 from ._sir import sir
 
 __all__ = [
+    "deconvolution_1d",
+    "deconvolution_2d",
     "fitzhugh_nagumo",
     "linear_gaussian",
     "linear_gaussian_posterior",
     "lorenz63",
     "lotka_volterra",
+    "nonlinear_fit",
     "sir",
 ]

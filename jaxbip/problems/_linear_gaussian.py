@@ -6,8 +6,8 @@ import numpy as np
 import numpyro.distributions as dist
 
 from .._core.inputs import as_count
-from .._distance.gaussian import gaussian_posterior, is_linear_gaussian
-from .._forward.linear import Linear
+from .._distance.gaussian import gaussian_posterior
+from .._forward.linear import Linear, is_linear_gaussian
 from .._model.gaussian_noise import GaussianNoise
 from .._model.problem import InverseProblem
 

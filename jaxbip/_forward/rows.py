@@ -1,0 +1,85 @@
+"""Forward models whose outputs can be computed a few rows at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from .._core.functions import Function
+from .._core.inputs import PyTree, as_finite, is_traced, on_device
+from .._core.module import replaced
+from .._model.forward import ForwardModel, as_prediction
+from .._model.likelihood import DataLikelihood
+from .._model.reduced import RowWeights
+
+
+class RowModel(ForwardModel):
+    """G(u)[j] = function(u, inputs[j]). A sketch evaluates only the rows that it draws.
+
+    Args:
+        function: of u and one row of `inputs`; it returns a number or an array.
+        inputs: an array, or a dict of arrays, with one row for each row of the data. Integers
+            stay integers, so that they can index.
+    """
+
+    function: Function
+    inputs: PyTree
+
+    def __init__(self, function: Callable[[PyTree, Any], Any], inputs: Any):
+        self.function, self.inputs = Function(function, "function"), _as_rows(inputs, "inputs")
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.inputs)[0])
+
+    def frozen(self, u: PyTree) -> Self:
+        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.inputs)
+        return replaced(self, function=self.function.frozen(u, row))
+
+    def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
+        def row(inputs: PyTree) -> jax.Array:
+            return as_prediction(self.function(u, inputs), "function")
+
+        return jax.vmap(row)(self.inputs), False
+
+    def with_inputs(self, transform: Callable[[jax.Array], jax.Array]) -> Self:
+        return replaced(self, inputs=jax.tree.map(transform, self.inputs))
+
+
+class SourceModel(RowModel):
+    """G(u)[s] = function(u, sources[s]), where `function` is linear in the source.
+
+    A sketch runs it on a few random combinations of the sources.
+
+    Args:
+        function: of u and one source; it returns what the receivers record.
+        sources: an array, or a dict of arrays, with one source for each row of the data.
+    """
+
+    def __init__(self, function: Callable[[PyTree, Any], Any], sources: Any):
+        self.function = Function(function, "function")
+        self.inputs = jax.tree.map(lambda x: x.astype(float), _as_rows(sources, "sources"))
+
+
+def _as_rows(value: Any, name: str) -> PyTree:
+    def convert(part: Any) -> jax.Array:
+        floats = as_finite(part, name)
+        original = floats if is_traced(part) and isinstance(part, list) else part
+        original = original if isinstance(original, jax.Array) else np.asarray(original)
+        return on_device(original.astype(int) if original.dtype.kind in "iu" else floats)
+
+    parts = dict(value) if isinstance(value, Mapping) else {None: value}
+    parts = {label: convert(part) for label, part in parts.items()}
+    lengths = {part.shape[0] if part.ndim else 0 for part in parts.values()}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"{name} must have one positive number of rows, got {sorted(lengths)}")
+    return parts if isinstance(value, Mapping) else parts[None]
+
+
+@jax.jit
+def on_rows(exact: Any, weights: RowWeights, rows: jax.Array, gain: Any) -> DataLikelihood:
+    """The likelihood of chosen rows of a `RowModel`, with each residual multiplied by `gain`."""
+    observations = exact.observations
+    reduced = weights.reduced(observations.values[rows], gain * weights.at(observations, rows))
+    return DataLikelihood(exact.forward.with_inputs(lambda inputs: inputs[rows]), reduced)

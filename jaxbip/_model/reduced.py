@@ -1,0 +1,119 @@
+"""Gaussian misfits on fewer data than the problem has."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._core.inputs import PyTree
+from .._core.module import Module
+from .gaussian_noise import GaussianNoise, GaussianObservations, per_datum
+from .likelihood import DataLikelihood, Likelihood
+from .observations import Observations
+
+
+def gaussian_observations(likelihood: Likelihood) -> GaussianObservations | None:
+    """The observations of a plain Gaussian misfit, or None for any other likelihood."""
+    if type(likelihood) is not DataLikelihood:
+        return None
+    observations = likelihood.observations
+    return observations if isinstance(observations, GaussianObservations) else None
+
+
+class NoiseLevel(Module):
+    """Noise that depends on u but is the same in every row of the data.
+
+    `counts` is the number of data that each of its values applies to.
+    """
+
+    noise: GaussianNoise
+    counts: jax.Array
+
+    @classmethod
+    def of(cls, observations: GaussianObservations, u: PyTree) -> "NoiseLevel | None":
+        """None if the noise is fixed, correlated, or differs between rows."""
+        noise, observed = observations.noise, observations.observed
+        if observations.fixed is not None:
+            return None
+        value = jax.eval_shape(lambda u: jnp.asarray(noise.value(u)), u)
+        if value.size == 1:
+            return cls(noise, jnp.sum(observed))
+        if noise.is_dense(value, observed.size):
+            return None
+        shape = jax.eval_shape(lambda v: per_datum(v, noise.kind, observed.shape), value).shape
+        if len(shape) == observed.ndim and shape[0] > 1:
+            return None
+        return cls(noise, jnp.sum(observed, axis=0))
+
+    def factor(self, u: PyTree) -> jax.Array:
+        value = jnp.asarray(self.noise.value(u), float)
+        value = per_datum(value, self.noise.kind, (1, *self.counts.shape))
+        return self.noise.inverse_sd(jnp.where(self.counts > 0, value, 1))
+
+    def log_scale(self, u: PyTree) -> jax.Array:
+        return -jnp.sum(self.counts * jnp.log(self.factor(u)))
+
+
+class ReducedObservations(Observations):
+    """Phi = |weights (values - G)|^2 / 2, under a noise `level` if that is unknown.
+
+    `control(Phi, u)` corrects the result. `normaliser` is the constant of the full likelihood.
+    """
+
+    weights: jax.Array
+    level: NoiseLevel | None
+    normaliser: Any
+    control: Any
+
+    def __init__(self, values: jax.Array, weights: Any, level: NoiseLevel | None, normaliser: Any):
+        self.values, self.prediction_shape = values, values.shape
+        self.weights = jnp.asarray(weights, float)
+        self.observed = self.weights != 0
+        self.level, self.normaliser, self.control = level, normaliser, None
+
+    def whitened_residual(self, prediction: jax.Array, u: PyTree) -> jax.Array:
+        residual = self.weights * jnp.where(self.observed, self.values - prediction, 0)
+        return residual if self.level is None else self.level.factor(u) * residual
+
+    def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
+        misfit = 0.5 * jnp.sum(self.whitened_residual(prediction, u) ** 2)
+        if self.level is not None:
+            misfit += self.level.log_scale(u)
+        return misfit if self.control is None else self.control(misfit, u)
+
+    @property
+    def landmarks(self) -> tuple[PyTree, ...]:
+        return () if self.control is None else self.control.landmarks
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.level is None and self.control is None
+
+    @property
+    def constant(self) -> Any:
+        return self.normaliser
+
+
+class RowWeights(Module):
+    """Independent Gaussian noise in a form from which chosen rows can be taken."""
+
+    level: NoiseLevel | None
+    normaliser: Any
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, u: PyTree) -> "RowWeights | None":
+        """None unless the misfit of a few rows can do without the others."""
+        if (observations := gaussian_observations(likelihood)) is None:
+            return None
+        level, fixed = NoiseLevel.of(observations, u), observations.fixed
+        if level is None and (fixed is None or fixed.dense):
+            return None
+        return cls(level, observations.constant)
+
+    def at(self, observations: Any, rows: Any) -> jax.Array:
+        """The fixed part of 1 / sd, and zero for missing data."""
+        factor = 1.0 if observations.fixed is None else observations.fixed.factor[rows]
+        return jnp.where(observations.observed[rows], factor, 0.0)
+
+    def reduced(self, values: jax.Array, weights: Any) -> ReducedObservations:
+        return ReducedObservations(values, weights, self.level, self.normaliser)

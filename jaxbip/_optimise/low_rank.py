@@ -1,0 +1,108 @@
+"""The Gauss-Newton Hessian at a mode, by randomised eigendecomposition."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import map_chunks
+from .._batch.memory import lanes_for
+from .._core.inputs import epsilon
+from .._core.subspaces import new_directions, remainder
+from .curvature import Mode
+from .descent import MAX_STEPS, Landscape
+from .gauss_newton import LocalModel
+from .roots import LowRankRoot
+
+# Leaving out eigenvalues with Frobenius norm e costs a Hellinger distance of e / 4.
+NEGLIGIBLE_NORM = 0.04
+_BLOCK, _CHUNK = 32, 16
+_FULL_RANK_UNKNOWNS, _MOST_RANK, _MOST_NUMBERS = 4096, 1024, 2**26
+
+
+def low_rank_mode(
+    landscape: Landscape, point: np.ndarray, generator: np.random.Generator, rank: int | None = None
+) -> Mode:
+    """Descend from `point`, and write the Hessian there as a diagonal plus a low-rank part.
+
+    The diagonal is the prior's curvature, or where that vanishes, its inverse variance.
+    """
+    found = landscape.descend(point[None], MAX_STEPS)
+    point, size = found.point[0], len(point)
+    shared = jax.device_put((landscape.problem, point, landscape.scale))
+    spread, curved = map(np.asarray, _prior_spread(*shared))
+
+    def products(rows: np.ndarray) -> np.ndarray:
+        images = map_chunks(_products, (*shared[:2], spread, curved), rows, _CHUNK)
+        if not np.isfinite(images).all():
+            raise RuntimeError("the model has no finite derivative at the mode of the posterior")
+        return images.astype(float)
+
+    most = size if size <= _FULL_RANK_UNKNOWNS else min(_MOST_RANK, _MOST_NUMBERS // size)
+    eigenvalues, axes, trace, norm = leading_eigenpairs(products, size, generator, rank, most)
+    smooth = bool(curved.all() and np.all(eigenvalues > -1))
+    eigenvalues = np.maximum(np.abs(1 + eigenvalues), 1e-4) - 1
+    root = LowRankRoot(spread.astype(float), axes, eigenvalues, trace, norm)
+    return Mode(point, float(found.energy[0]), root, root, bool(found.stopped[0]), smooth)
+
+
+def leading_eigenpairs(
+    products: Callable[[np.ndarray], np.ndarray],
+    size: int,
+    generator: np.random.Generator,
+    rank: int | None,
+    most: int,
+) -> tuple[np.ndarray, np.ndarray, float, float]:
+    """Eigenvalues and vectors of a symmetric H, and the trace and Frobenius norm of the rest.
+
+    Blocks of H times random vectors join a basis until the next block shows a negligible
+    remainder, or the basis has `most` vectors. A given `rank` is oversampled twofold instead.
+    """
+    most = most if rank is None else min(size, 2 * rank + _BLOCK)
+    goal = NEGLIGIBLE_NORM / 2 if rank is None else 0
+    basis = images = np.zeros((0, size))
+    while True:
+        probes = generator.standard_normal((max(_BLOCK, len(basis) // 2), size))
+        sampled = products(probes)
+        unexplained = remainder(sampled, basis)
+        norm = float(np.linalg.norm(unexplained)) / np.sqrt(len(probes))
+        if (norm <= goal and len(basis)) or len(basis) >= most:
+            break
+        rounding = 64 * epsilon() * float(np.linalg.norm(sampled))
+        found = new_directions(basis, unexplained[: most - len(basis)], rounding)
+        if not len(found):
+            break
+        basis, images = np.vstack([basis, found]), np.vstack([images, products(found)])
+    outside = sampled - (probes @ basis.T) @ images
+    trace = float(np.sum(remainder(probes, basis) * outside)) / len(probes)
+    projected = images @ basis.T
+    eigenvalues, mixing = np.linalg.eigh((projected + projected.T) / 2)
+    order = np.argsort(-np.abs(eigenvalues))
+    tails = np.cumsum(eigenvalues[order[::-1]] ** 2)[::-1]
+    # A block is cheap to keep, and makes problems with few data exact.
+    count = max(_BLOCK, int(np.sum(tails > goal**2))) if rank is None else rank
+    kept, dropped = order[:count], eigenvalues[order[count:]]
+    norm = float(np.hypot(norm, np.linalg.norm(dropped)))
+    return eigenvalues[kept], mixing[:, kept].T @ basis, trace + float(dropped.sum()), norm
+
+
+@jax.jit
+def _prior_spread(problem: Any, w: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    slope = jax.grad(problem.prior.white_log_density)
+    curvature = -jax.jvp(slope, (w,), (jnp.ones_like(w),))[1]
+    curved = curvature * scale**2 > 0.01
+    return jnp.where(curved, curvature**-0.5, scale), curved
+
+
+@jax.jit
+def _products(shared: Any, rows: jax.Array) -> jax.Array:
+    problem, w, spread, curved = shared
+    model = LocalModel(problem, w, 0.0)
+
+    def product(x: jax.Array) -> jax.Array:
+        coupling = spread * model.prior_curvature(spread * curved * x) - x
+        return spread * model.data_curvature(spread * x) + jnp.where(curved, coupling, 0)
+
+    return jax.lax.map(product, rows, batch_size=min(_CHUNK, lanes_for(model.size)))

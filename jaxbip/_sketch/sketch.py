@@ -1,0 +1,183 @@
+"""Sketched misfits as random problems."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._batch.memory import MOST_STORED, require_memory
+from .._core.inputs import as_count, as_positive, is_tracing, on_device
+from .._core.memo import remembered
+from .._core.module import replaced
+from .._model.problem import InverseProblem, check_problem
+from .._model.random_problem import RandomProblem
+from .._model.reduced import gaussian_observations
+from .._optimise.search import survey
+from .choice import as_kind, compressible, default_kind, plain_law
+from .compression import Compression, split_columns
+from .control import Anchor, Control
+from .deflation import MOST_BASIS_NUMBERS, Deflation
+from .forecast import Forecast, linear_forecast, sampled_forecast
+from .law import SketchLaw
+from .linearisation import Linearisation, linearise
+from .projection import Projection
+
+_SMALLEST_SHARE, _MOST_MODES = 1e-6, 8
+
+
+class SketchedProblem(RandomProblem):
+    """The `RandomProblem` that `sketch` returns."""
+
+    law: SketchLaw
+    kind: str = eqx.field(static=True)
+
+    def __init__(self, exact: InverseProblem, law: SketchLaw, kind: str):
+        self.exact, self.law, self.kind = exact, law, kind
+
+    @property
+    def size(self) -> int:
+        return self.law.kind.size
+
+    @property
+    def rank(self) -> int:
+        """How many directions are treated exactly; zero without deflation."""
+        return self.law.rank or 0
+
+    @property
+    def evaluates(self) -> str:
+        """What a draw computes: a "compressed" matrix, some "rows" or "sources", or "all"."""
+        return self.law.evaluates
+
+    @property
+    def predicted_distance(self) -> float:
+        """sqrt(E d^2) between the exact and a sample posterior, to leading order in 1 / N."""
+        return _forecast(self).distance(self.size)
+
+    def predicted_size(self, distance: float) -> int:
+        """A size at which `predicted_distance` would be under `distance`."""
+        return _forecast(self).size_for(float(as_positive(distance, "distance")))
+
+
+def sketch(
+    problem: InverseProblem,
+    size: int,
+    kind: str | None = None,
+    *,
+    sparsity: float | None = None,
+    entries: int | None = None,
+    deflate: bool = True,
+    max_rank: int | None = None,
+    tolerance: float = 0.2,
+) -> SketchedProblem:
+    """Replace the misfit |r|^2 / 2, where r = Gamma^(-1/2) (y - G(u)), by |Sigma' r|^2 / 2.
+
+    Sigma is random, has `size` columns, and has E Sigma Sigma' = I, so Phi_N is unbiased.
+
+    Args:
+        kind: "sparse", "gaussian", "rademacher", "achlioptas", "countsketch", "sparse-sign",
+            "transform" or "rows". The default is "sparse", but "rows" for a `RowModel` and
+            "rademacher" for a `SourceModel`.
+        sparsity: for "sparse", the chance that an entry is zero; by default 0.95.
+        entries: for "sparse-sign", the nonzero entries for each datum; by default 8.
+        deflate: sketch only what the linearisation at the mode leaves out. Without it, the size
+            must exceed the number of data before the posterior is close.
+        max_rank: the most Jacobian directions to treat exactly; by default their spectrum decides.
+        tolerance: with `deflate`, a larger predicted Hellinger distance raises `ValueError`.
+    """
+    check_problem(problem)
+    size, tolerance = as_count(size, "size"), float(as_positive(tolerance, "tolerance"))
+    max_rank = None if max_rank is None else as_count(max_rank, "max_rank", minimum=0)
+    if not isinstance(deflate, bool | np.bool_):
+        raise ValueError(f"deflate must be True or False, got {deflate!r}")
+    if gaussian_observations(problem.likelihood) is None:
+        raise ValueError(
+            "sketch needs a problem with a forward model, data and GaussianNoise, got "
+            + ("a bare potential" if problem.forward is None else "another kind of likelihood")
+        )
+    if kind is None:
+        kind = "sparse" if sparsity is not None else None
+        kind = kind or ("sparse-sign" if entries is not None else default_kind(problem))
+    law = plain_law(problem, as_kind(kind, size, sparsity, entries))
+    require_memory(size + law.noise_size, f"a sketch of size {size}")
+    if deflate:
+        if is_tracing(problem):
+            raise ValueError("sketch searches for the mode: call it outside jit, vmap and grad")
+        law, problem = _deflated(problem, law, max_rank), _with_enough_steps(problem)
+    if isinstance(law, Projection):
+        law = _compressed(problem, law)
+    random = SketchedProblem(problem, law, kind)
+    if deflate and tolerance < 1 and random.predicted_distance > tolerance:
+        raise ValueError(_refusal(random, tolerance))
+    return random
+
+
+def _refusal(random: SketchedProblem, tolerance: float) -> str:
+    needed, rows = _forecast(random).size_for(tolerance / 2), random.law.rows
+    dearer = f", more than the {rows} that the exact problem has" * (needed > rows)
+    return (
+        f"size {random.size} is too small: the sketched posterior would lie at a Hellinger "
+        f"distance of about {random.predicted_distance:.2g}, above the tolerance {tolerance:g}. "
+        f"About {tolerance / 2:g} needs size {needed}{dearer}"
+    )
+
+
+def _with_enough_steps(problem: InverseProblem) -> InverseProblem:
+    found = survey(problem)
+    if found.problem.forward is problem.forward:
+        return problem
+    solved = replaced(found.problem)
+    remembered(solved, "survey", lambda: found)
+    return solved
+
+
+def _linearisation(problem: InverseProblem, index: int, max_rank: int | None) -> Linearisation:
+    found, rank = survey(problem), problem.prior.dimension if max_rank is None else max_rank
+    return remembered(
+        problem, ("linear", index, rank), lambda: linearise(found.problem, found.modes[index], rank)
+    )
+
+
+def _deflated(problem: InverseProblem, law: SketchLaw, max_rank: int | None) -> SketchLaw:
+    found = survey(problem)
+    exact: Any = found.problem.likelihood
+    modes = range(min(_MOST_MODES, int(np.sum(found.shares > _SMALLEST_SHARE))))
+
+    def control() -> Control:
+        return Control(tuple(Anchor.of(exact, _linearisation(problem, i, max_rank)) for i in modes))
+
+    def deflation() -> Deflation:
+        room = max(0, MOST_BASIS_NUMBERS // (len(modes) * law.rows) - 1)
+        rank = min(room, problem.prior.dimension if max_rank is None else max_rank)
+        return Deflation.spanning(exact, [_linearisation(problem, i, rank) for i in modes])
+
+    if isinstance(law, Projection):
+        return replaced(law, deflation=remembered(problem, ("deflation", max_rank), deflation))
+    return replaced(law, control=remembered(problem, ("control", max_rank), control))
+
+
+def _compressed(problem: InverseProblem, law: Projection) -> Projection:
+    possible, level = compressible(problem, law.kind.size + (law.rank or 0))
+    if not possible:
+        return law
+    exact, columns = problem.likelihood, None
+    zero = jax.tree.map(lambda leaf: on_device(np.zeros(leaf.shape)), problem.prior.template)
+    if math.prod(problem.forward.shape) <= MOST_STORED and not is_tracing(problem):
+        columns = remembered(
+            problem, ("columns", law.deflation), lambda: split_columns(exact, zero, law.deflation)
+        )
+    return Compression(law.kind, law.rows, law.deflation, False, zero, level, columns)
+
+
+def _forecast(random: SketchedProblem) -> Forecast:
+    problem, law = random.exact, random.law
+    exact: Any = problem.likelihood
+
+    def forecast() -> Forecast:
+        if law.rank is None and law.rows == exact.size:
+            return linear_forecast(law, exact, _linearisation(problem, 0, None))
+        return sampled_forecast(law, survey(problem))
+
+    exact_part = law.deflation if isinstance(law, Projection) else getattr(law, "control", None)
+    return remembered(problem, (exact_part, law.rows, law.kind.variance(law.rows)), forecast)

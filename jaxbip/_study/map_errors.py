@@ -1,0 +1,66 @@
+"""How far the MAP estimates of sample posteriors lie from the exact one."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from .._model.law import Realisations
+from .._optimise.map_batch import estimate_each
+from .._optimise.map_estimate import map_estimate
+from .._optimise.search import Survey
+
+_MOST_REALISATIONS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Errors:
+    """Root mean square errors over realisations, as arrays over the sizes.
+
+    Attributes:
+        error: the errors; NaN where fewer than two realisations converged.
+        stderr: their standard errors.
+        relative: `error` over |u| for the minimiser, and over |Phi(u)| for the minimum.
+        unconverged: the realisations that were left out.
+    """
+
+    error: np.ndarray
+    stderr: np.ndarray
+    relative: np.ndarray
+    unconverged: np.ndarray
+
+
+def measure_map_errors(
+    found: Survey, families: Sequence[Realisations], count: int
+) -> tuple[Errors, Errors]:
+    """Of the minimiser (a Euclidean norm over all of u) and the minimum of Phi - log prior."""
+    exact, count = (
+        map_estimate(found.problem, optimiser="gauss-newton"),
+        min(count, _MOST_REALISATIONS),
+    )
+    if not exact.converged:
+        raise RuntimeError("map_errors needs the exact MAP estimate, which did not converge")
+    centres = [np.asarray(leaf) for leaf in jax.tree.leaves(exact.u)]
+    moves, drops = [], []
+    for realisations in families:
+        each = estimate_each(found, realisations, count)
+        gaps = [np.asarray(u) - centre for u, centre in zip(jax.tree.leaves(each.u), centres)]
+        squares = np.sum([np.sum(gap.reshape(count, -1) ** 2, axis=1) for gap in gaps], axis=0)
+        moves.append(squares[each.converged])
+        drops.append((each.log_density[each.converged] - exact.log_density) ** 2)
+    length = math.sqrt(sum(np.sum(centre**2) for centre in centres))
+    depth = abs(float(found.problem.potential(exact.u)))
+    return _summary(moves, length, count), _summary(drops, depth, count)
+
+
+def _summary(squares: Sequence[np.ndarray], unit: float, count: int) -> Errors:
+    kept = np.array([len(each) for each in squares])
+    mean, sd = np.transpose(
+        [(x.mean(), x.std(ddof=1)) if len(x) > 1 else (np.nan,) * 2 for x in squares]
+    )
+    error = np.sqrt(mean)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        stderr = np.where(error == 0, 0, sd / np.sqrt(kept) / (2 * error))
+        return Errors(error, stderr, error / unit, count - kept)

@@ -1,0 +1,38 @@
+"""A three-parameter curve through very many data."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from .._batch.memory import require_memory
+from .._core.inputs import as_count
+from .._forward.rows import RowModel
+from .._model.gaussian_noise import GaussianNoise
+from .._model.problem import InverseProblem
+
+_TRUTH, _SD = (2.0, 1.3, 0.5), 0.05
+
+
+def _curve(u: Any, x: Any, xp: Any = jnp) -> Any:
+    return u[0] * xp.exp(-u[1] * x) + u[2]
+
+
+def nonlinear_fit(
+    observations: int | None = None, *, data: Any = None, seed: int = 0
+) -> InverseProblem:
+    """y = a exp(-b x) + c + N(0, 0.05^2), at equally spaced x from 0 to 4, as a `RowModel`.
+
+    u = (a, b, c) has independent log-normal priors with median 1 and log-sd 0.7, and the truth
+    (2, 1.3, 0.5). There are as many `observations` as `data` has entries, or by default 20,000.
+    """
+    if observations is None:
+        observations = 20_000 if data is None else int(np.size(data))
+    count = as_count(observations, "observations")
+    require_memory(8 * count, f"{count} observations")
+    x = np.linspace(0, 4, count)
+    if data is None:
+        data = np.random.default_rng(seed).normal(_curve(np.array(_TRUTH), x, np), _SD)
+    prior = dist.LogNormal(np.zeros(3), 0.7)
+    return InverseProblem(prior, RowModel(_curve, x), data, GaussianNoise(sd=_SD))
