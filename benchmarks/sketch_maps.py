@@ -10,13 +10,15 @@ import jaxbip as jb
 from .fits import Fit
 from .timing import print_table, race
 
-COUNT = 256
+COUNT, PEER_COUNT = 256, 32  # the loop's time is scaled up from its first estimates
 
 
-def scipy_loop(random, method, options):
-    """In white coordinates, from the exact MAP, on a gradient that is compiled once."""
-    prior = random.exact.prior
-    start = np.asarray(prior.to_white(jb.map_estimate(random.exact).u))
+OPTIONS = {"L-BFGS-B": {"ftol": 1e-13, "gtol": 1e-4}, "BFGS": {"gtol": 1e-3}}
+
+
+def scipy_loop(random, method, start):
+    """In white coordinates, on a gradient that is compiled once."""
+    prior, options = random.exact.prior, OPTIONS[method]
     draw = jax.jit(lambda m: random.draw(jax.random.fold_in(jax.random.key(0), m)))
     structure = jax.tree.structure(draw(0))
 
@@ -33,7 +35,7 @@ def scipy_loop(random, method, options):
         leaves = jax.tree.leaves(draw(m))
         return optimize.minimize(objective, start, (leaves,), method, True, options=options).x
 
-    return lambda: jax.vmap(prior.to_u)(jnp.array([fit(m) for m in range(COUNT)]))
+    return lambda: jax.vmap(prior.to_u)(jnp.array([fit(m) for m in range(PEER_COUNT)]))
 
 
 def row(name, random):
@@ -42,20 +44,20 @@ def row(name, random):
         assert estimates.converged.all()
         return estimates.u
 
-    peers = {
-        "L-BFGS-B": scipy_loop(random, "L-BFGS-B", {"ftol": 1e-13, "gtol": 1e-4}),
-        "BFGS": scipy_loop(random, "BFGS", {"gtol": 1e-3}),
-    }
-    results = race({"jaxbip": ours, **peers}, rounds=2)
-    cold, warm, answer = results["jaxbip"]
-    best = min(peers, key=lambda peer: results[peer][1])
-    np.testing.assert_allclose(answer, results[best][2], atol=2e-3, rtol=1e-4, err_msg=name)
-    ratios = [f"{results[best][i] / results['jaxbip'][i]:.3g}" for i in (0, 1)]
-    return [name, f"{cold:.1f}", f"{1e3 * warm:.3g}", best, *ratios]
+    mode = np.asarray(random.exact.prior.to_white(jb.map_estimate(random.exact).u))
+    cold, warm, answer = race({"jaxbip": ours}, rounds=3)["jaxbip"]
+    methods, ratios = list(OPTIONS)[len(mode) > 8 :], []  # L-BFGS-B needs minutes on many unknowns
+    for start in (0 * mode, mode):
+        results = race({method: scipy_loop(random, method, start) for method in methods}, rounds=1)
+        _, time, theirs = min(results.values(), key=lambda result: result[1])
+        agree = np.isclose(answer[:PEER_COUNT], theirs, atol=2e-3, rtol=1e-4).all(axis=1)
+        assert agree.mean() > 0.9, name  # from afar, a descent may end in another basin
+        ratios.append(f"{time * COUNT / PEER_COUNT / warm:.3g}")
+    return [name, f"{cold:.1f}", f"{1e3 * warm:.3g}", *ratios]
 
 
 def sketch_maps():
-    print(f"{COUNT} MAP estimates; ratios are the faster SciPy method / jaxbip\n")
+    print(f"{COUNT} MAP estimates; ratios are the faster SciPy method / jaxbip, warm\n")
     decay, logistic, peak = (Fit.named(name, 20_000) for name in ("decay*", "logistic", "peak"))
     blur, large = jb.problems.deconvolution_1d(), Fit.named("logistic", 10**6).problem(by_rows=True)
     randoms = {
@@ -66,5 +68,5 @@ def sketch_maps():
         "logistic, J = 1e6 by rows, plain, N = 1000": jb.sketch(large, 1000, deflate=False),
         "1-D deconvolution, 64 unknowns, plain, N = 128": jb.sketch(blur, 128, deflate=False),
     }
-    header = ["problem", "cold s", "warm ms", "peer", "cold ratio", "warm ratio"]
+    header = ["problem", "cold s", "warm ms", "from the prior's centre", "from the exact MAP"]
     print_table(header, [row(*item) for item in randoms.items()])

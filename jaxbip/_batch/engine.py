@@ -29,23 +29,39 @@ def row_count(rows: PyTree) -> int:
 
 def map_rows(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> PyTree:
     """`function(shared, row)` for every row, stacked on the host. Rows run side by side."""
+    return _joined(map_row_chunks(function, shared, rows, _to_host), row_count(rows))
+
+
+def map_row_chunks(
+    function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree, keep: Callable[[Any], Any]
+) -> list[PyTree]:
+    """`map_rows` as a list of `keep(chunk)`, on the device and with the last chunk padded."""
     first = jax.tree.map(lambda leaf: leaf[0], rows)
     lanes = lanes_for(footprint_of(function, shared, first))
     lanes = min(lanes, _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
     tiles = _TILES_PER_CHUNK if lanes > 1 else 1  # padding would repeat an expensive row
-    return map_chunks(_tilewise(function, lanes), shared, rows, tiles * lanes)
+    return _run_chunks(_tilewise(function, lanes), shared, rows, tiles * lanes, keep)
 
 
 def map_chunks(
     program: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree, size: int
 ) -> PyTree:
     """`program(shared, chunk)` over chunks of `size` rows, joined on the host."""
-    count = row_count(rows)
+    return _joined(_run_chunks(program, shared, rows, size, _to_host), row_count(rows))
 
+
+def _run_chunks(program: Any, shared: PyTree, rows: PyTree, size: int, keep: Any) -> list[PyTree]:
     def work(start: int) -> PyTree:
-        return jax.tree.map(np.asarray, program(shared, _chunk(rows, start, size)))
+        return keep(jax.block_until_ready(program(shared, _chunk(rows, start, size))))
 
-    pieces = run_all(work, range(0, count, size))
+    return run_all(work, range(0, row_count(rows), size))
+
+
+def _to_host(piece: PyTree) -> PyTree:
+    return jax.tree.map(np.asarray, piece)
+
+
+def _joined(pieces: list[PyTree], count: int) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
 
 

@@ -86,13 +86,14 @@ class _State(NamedTuple):
     direction: Any
     decrement: Any  # g' H^-1 g: the squared distance to the minimum, in posterior sds
     length: Any
+    settled: Any  # whether the step that is due will reach the target
 
 
 def gauss_newton(
     problem: InverseProblem, scale: jax.Array, of_u: Any, start: jax.Array, max_steps: Any
 ) -> Descent:
     """`stopped` means that a step would move by under a thousandth of a posterior sd."""
-    target = epsilon() ** (2 / 3)
+    target, close = epsilon() ** (2 / 3), epsilon() ** 0.4
 
     def iterate(carry: Any) -> Any:
         count, stalls, first_slope, last = carry
@@ -118,22 +119,24 @@ def gauss_newton(
         length = 1 / jnp.max(jnp.where(problem.prior.white_mask, 0, reach), initial=1)
         gradient = jnp.where(jnp.isfinite(model.energy), gradient, 0)
         decrement = jnp.where(active, doubt - gradient @ direction, jnp.inf)
-        state = _State(point, model.energy, gradient, direction, decrement, length)
+        forecast = decrement * jnp.minimum(1, decrement / last.decrement)
+        settled = (decrement < close) & ~(forecast > target)
+        state = _State(point, model.energy, gradient, direction, decrement, length, settled)
         state = optax.tree.where(accept, state, last._replace(length=last.length / 2))
         stalled = (count > 0) & (jnp.abs(model.energy - last.energy) <= slack)
         return count + 1, jnp.where(stalled, stalls + 1, 0), first_slope, state
 
     def running(carry: Any) -> jax.Array:
         count, stalls, _, state = carry
-        moving = (state.decrement > target) & (state.length > _SHORTEST_STEP) & (stalls < _PATIENCE)
+        moving = ~state.settled & (state.length > _SHORTEST_STEP) & (stalls < _PATIENCE)
         return (count == 0) | (moving & jnp.isfinite(state.energy) & (count <= max_steps))
 
     zero = jnp.zeros((), start.dtype)
-    unseen = _State(start, zero, 0 * start, 0 * start, zero, zero)
+    unseen = _State(start, zero, 0 * start, 0 * start, zero, zero, jnp.array(False))
     with jax.default_matmul_precision("highest"):
         end = jax.lax.while_loop(running, iterate, (0, 0, zero, unseen))[3]
-    point = jnp.where(end.decrement <= target, end.point + end.length * end.direction, end.point)
-    return Descent(point, end.energy, end.gradient, end.decrement < epsilon() ** 0.4)
+    point = jnp.where(end.settled, end.point + end.length * end.direction, end.point)
+    return Descent(point, end.energy, end.gradient, end.decrement < close)
 
 
 def _dense_step(hessian: jax.Array, gradient: jax.Array, scale: jax.Array, active: Any) -> Any:

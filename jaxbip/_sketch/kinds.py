@@ -4,6 +4,7 @@ A kind draws and applies one block of Sigma's rows. Blocks are independent.
 """
 
 import abc
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.fft
 
-from .._core.inputs import PyTree
+from .._core.inputs import PyTree, epsilon
 from .._core.module import Module
 
 _DENSE_BLOCK, _SPARSE_BLOCK, _LONGEST_BLOCK = 2**19, 2**21, 2**20
@@ -59,7 +60,10 @@ class Kind(Module):
 
 class Gaussian(Kind):
     def draw(self, key: jax.Array, length: int) -> jax.Array:
-        return jax.random.normal(key, (self.size * length,)).reshape(self.size, length)
+        # Apart, the generator and the inverse error function each vectorise.
+        uniform = jax.random.uniform(_philox(key), (self.size * length,), float, epsilon() - 1, 1)
+        normals = math.sqrt(2) * jax.lax.erf_inv(jax.lax.optimization_barrier(uniform))
+        return normals.reshape(self.size, length)
 
     def apply(self, block: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.matmul(block, x, precision="highest") / math.sqrt(self.size)
@@ -104,8 +108,7 @@ class Sparse(Kind):
 
     def draw(self, key: jax.Array, length: int) -> jax.Array:
         words = _words(key, (self._capacity(length) // _UNROLLED, _UNROLLED, self.size))
-        uniform = ((words >> 1).astype(float) + 0.5) * 2.0**-31
-        zeros = jnp.minimum(jnp.log(uniform) / math.log1p(-self.density), length)
+        zeros = jnp.minimum(_log_uniform(words) / math.log1p(-self.density), length)
         gaps = jax.lax.optimization_barrier(zeros.astype(jnp.int32) + 1)
         # Two short cumulative sums are several times faster than a long one.
         within = [gaps[:, 0]]
@@ -116,6 +119,7 @@ class Sparse(Kind):
         return 2 * jnp.minimum(rows, length) + (words & 1).astype(jnp.int32)
 
     def apply(self, block: jax.Array, x: jax.Array) -> jax.Array:
+        @functools.partial(jax.checkpoint, prevent_cse=False)  # decoding beats storing
         def add(total: jax.Array, entries: jax.Array) -> tuple[jax.Array, None]:
             rows = entries >> 1
             signs = jnp.where(rows < len(x), _signs(entries), 0)
@@ -237,11 +241,27 @@ class Subsample(Kind):
         return 0
 
 
+def _philox(key: jax.Array) -> jax.Array:
+    """On a CPU this generator takes half the time of the default one."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+
+
 def _words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    # On a CPU, Philox gives 32 bits in half the time of the default generator.
-    seed = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-    flat = jax.random.bits(seed, (math.prod(shape),), jnp.uint32)
+    flat = jax.random.bits(_philox(key), (math.prod(shape),), jnp.uint32)
     return jax.lax.optimization_barrier(flat).reshape(shape)
+
+
+def _log_uniform(words: jax.Array) -> jax.Array:
+    """log of the uniform variable in the upper 31 bits. XLA's own would not vectorise on a CPU."""
+    odd = words | 1
+    shift = jax.lax.clz(odd)
+    mantissa = ((odd << shift) >> 1).astype(jnp.int32).astype(float) * 2.0**-31
+    mantissa += jnp.where(shift == 0, 2.0**-32, 0)
+    s = (mantissa - math.sqrt(0.5)) / (mantissa + math.sqrt(0.5))
+    series: Any = 0
+    for power in range(17, 0, -2):
+        series = series * s * s + 1 / power  # artanh(s) / s
+    return 2 * s * series - (shift.astype(jnp.int32) + 0.5) * math.log(2)
 
 
 def _signs(integers: jax.Array) -> jax.Array:

@@ -1,21 +1,29 @@
-"""The residuals at many points, computed once for all sketches, in a small basis if possible."""
+"""The residuals at many points, computed once for all sketches.
+
+Often a few of them span the others to rounding, and only those need to be sketched.
+"""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import linalg
 
-from .._batch.engine import map_rows
-from .._core.inputs import PyTree, epsilon, on_device
-from .._core.subspaces import new_directions
+from .._batch.engine import map_row_chunks
+from .._core.inputs import PyTree, epsilon
+from .._core.memo import remembered
 from .._model.law import Points
 from .._model.likelihood import infinite_if_invalid
 from .deflation import split
+from .kinds import Gaussian
 from .law import half_square
+from .matrix import Sketch
 
-_PILOT, _PADDING = 24, 8
+MOST_RANK = 128
+_PADDING, _PROBES = 8, 12
 _ROUNDING = 32  # epsilons of the data and the residual, within which a basis must hold
 
 
@@ -23,7 +31,7 @@ _ROUNDING = 32  # epsilons of the data and the residual, within which a basis mu
 class Residuals:
     """Phi_N = known + |Sigma' columns coefficients|^2 / 2 at each point.
 
-    With `coefficients`, the columns are orthonormal or zero. Without, there is one for each point.
+    Without `coefficients`, there is a column for each point.
     """
 
     known: np.ndarray
@@ -33,40 +41,61 @@ class Residuals:
 
 def in_full(shared: Any, u: PyTree) -> Residuals:
     """`shared` is the exact likelihood and the deflation."""
-    known, rest, _ = map_rows(_parts, shared, u)
-    return Residuals(known, _transposed(rest), None)
+    known, chunks = zip(*map_row_chunks(_parts, shared, u, lambda parts: parts[:2]))
+    return _joined(np.concatenate(known)[: Points(u).count], chunks)
 
 
-def of_low_rank(shared: Any, points: Points, most: int) -> Residuals | None:
-    """A basis that holds every residual to rounding, or None if it needs over `most` vectors.
+def of_least_rank(shared: Any, points: Points, most: int, keep: bool) -> Residuals | None:
+    """At most `most` residuals that span the rest. Failing that all of them, if `keep`, or None.
 
-    The basis grows from a few residuals at a time. Each point is checked against it, and the
-    points that it misses by most supply the next vectors.
+    A short summary of each residual chooses them. Independent Gaussian probes then check every
+    point: an error of ten times the allowance would escape them with probability 1e-10.
     """
-    basis, known = np.zeros((0, shared[0].size)), np.zeros(points.count)
-    coefficients = np.zeros((most + _PILOT + _PADDING, points.count))
-    pending, unused = np.arange(points.count), np.random.default_rng(0).permutation(points.count)
-    while len(pending):
-        pilot, unused = unused[: min(_PILOT, most)], unused[min(_PILOT, most) :]
-        _, rest, allowed = map_rows(_parts, shared, points.take(pilot))
-        found = new_directions(basis, rest / allowed[:, None], 0.25)
-        basis = np.vstack([basis, found])
-        if len(basis) > most:
-            return None
-        if len(found) == len(pilot) and len(unused):
-            continue  # the rank is still growing
-        padded = on_device(np.pad(basis, ((0, -len(basis) % _PADDING), (0, 0))))
-        known[pending], along, excess = map_rows(
-            _projected, (*shared, padded), points.take(pending)
-        )
-        coefficients[: len(padded), pending] = along.T
-        if not len(found) and (excess > 1).sum() == len(pending):
-            return None
-        pending = unused = pending[np.argsort(-excess)[: np.sum(excess > 1)]]
-    return Residuals(known, _transposed(padded), coefficients[: len(padded)])
+    exact = shared[0]
+    probes = remembered(exact, "probes", lambda: _probes(exact.size))
+    pieces = map_row_chunks(
+        _summarised, (shared, probes), points.u, lambda parts: parts if keep else parts[:-1]
+    )
+    known, allowed, summary, probed = (
+        np.concatenate([piece[i] for piece in pieces])[: points.count] for i in range(4)
+    )
+    chosen, coefficients = _interpolate(summary.T.astype(float), most)
+    missed = np.linalg.norm(probed - coefficients.T @ probed[chosen], axis=1)
+    if not np.all(missed <= 1):
+        return _joined(known, [piece[-1] for piece in pieces]) if keep else None
+    coefficients *= allowed / allowed[chosen, None]
+    if keep:
+        places = (divmod(index, len(pieces[0][0])) for index in chosen)
+        columns = _as_columns([np.array([np.asarray(pieces[i][-1])[j] for i, j in places])], None)
+    else:
+        columns = in_full(shared, points.take(chosen)).columns
+    return Residuals(known, columns, coefficients)
 
 
-_transposed = jax.jit(jnp.transpose)
+def _interpolate(columns: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Chosen columns, and coefficients that give all from them, by QR with pivoting."""
+    triangle, order = linalg.qr(columns, mode="r", pivoting=True)
+    rank = min(most, int(np.sum(np.abs(np.diagonal(triangle)) > 1 / 8)))
+    # Rounding the count up lets calls share a compiled program.
+    coefficients = np.zeros((max(1, -(-rank // _PADDING)) * _PADDING, len(order)))
+    coefficients[:rank, order] = linalg.solve_triangular(triangle[:rank, :rank], triangle[:rank])
+    return np.resize(order, len(coefficients)), coefficients
+
+
+def _joined(known: np.ndarray, chunks: Any) -> Residuals:
+    return Residuals(known, _as_columns(chunks, len(known)), None)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _as_columns(chunks: Any, count: int | None) -> jax.Array:
+    return jnp.hstack([chunk.T for chunk in chunks])[:, :count]
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def _probes(rows: int) -> tuple[jax.Array, Sketch]:
+    return jax.random.rademacher(jax.random.key(0), (rows,), float), Sketch(
+        Gaussian(_PROBES), rows, jax.random.key(1)
+    )
 
 
 def _parts(shared: Any, u: PyTree) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -79,12 +108,13 @@ def _parts(shared: Any, u: PyTree) -> tuple[jax.Array, jax.Array, jax.Array]:
     valid = jnp.isfinite(misfit)
     known = jnp.where(out_of_steps, jnp.nan, infinite_if_invalid(jnp.where(valid, known, misfit)))
     data = half_square(observations.whitened_residual(jnp.zeros_like(prediction), u))
-    allowed = _ROUNDING * epsilon() * jnp.sqrt(2 * (misfit + data))
+    summation = len(rest) * half_square(rest) / _ROUNDING**2  # a sketch's own rounding
+    allowed = _ROUNDING * epsilon() * jnp.sqrt(2 * (misfit + data + summation))
     return known, jnp.where(valid, rest, 0), jnp.where(valid & (allowed > 0), allowed, 1)
 
 
-def _projected(shared: Any, u: PyTree) -> tuple[jax.Array, jax.Array, jax.Array]:
-    (known, rest, allowed), basis = _parts(shared[:2], u), shared[2]
-    along = jnp.matmul(basis, rest, precision="highest")
-    missed = rest - jnp.matmul(along, basis, precision="highest")
-    return known, along, jnp.linalg.norm(missed) / allowed
+def _summarised(shared: Any, u: PyTree) -> tuple[jax.Array, ...]:
+    (known, rest, allowed), (signs, probes) = _parts(shared[0], u), shared[1]
+    width = 2 * MOST_RANK
+    folded = jnp.pad(signs * rest, (0, -len(rest) % width)).reshape(-1, width).sum(axis=0)
+    return known, allowed, folded / allowed, probes(rest) / allowed, rest

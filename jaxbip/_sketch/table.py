@@ -14,9 +14,10 @@ from .._core.memo import remembered
 from .._model.law import Points
 from .._model.likelihood import Likelihood
 from .matrix import Sketch
-from .residuals import Residuals, in_full, of_low_rank
+from .residuals import MOST_RANK, Residuals, in_full, of_least_rank
 
-_SMALLEST_USEFUL_RANK = 8
+_SMALLEST_RANK = 8
+_LEAST_WORK = 32  # multiplications for each datum; with fewer, looking for a basis cannot pay
 
 
 def sketched_table(
@@ -26,11 +27,10 @@ def sketched_table(
     shared, group = (exact, law.deflation), max(1, MOST_STORED // law.rows)
 
     def residuals() -> Residuals | None:
-        # A basis costs two products for each of its vectors, which the sketches must repay.
-        repaid = math.inf if law.in_law else len(numbers) * law.kind.work / 2
-        most = int(min(points.count / 4, group, repaid))
-        found = of_low_rank(shared, points, most) if most >= _SMALLEST_USEFUL_RANK else None
-        return found or (in_full(shared, points.u) if points.count <= group else None)
+        fits, most = points.count <= group, min(points.count // 2, group, MOST_RANK)
+        if most >= _SMALLEST_RANK and (law.in_law or len(numbers) * law.kind.work > _LEAST_WORK):
+            return of_least_rank(shared, points, most, keep=fits)
+        return in_full(shared, points.u) if fits else None
 
     if (whole := remembered(points, shared, residuals)) is None:
         groups = np.array_split(np.arange(points.count), math.ceil(points.count / group))
@@ -50,19 +50,17 @@ def _by_paths(law: Any, key: jax.Array, numbers: np.ndarray, residuals: Residual
 def _sketched_misfits(shared: Any, number: jax.Array) -> jax.Array:
     kind, key, columns, coefficients = shared
     sketched = Sketch(kind, len(columns), jax.random.fold_in(key, number), store=False)(columns)
-    if coefficients is None:
-        return jnp.sum(sketched**2, axis=0) / 2
-    with jax.default_matmul_precision("highest"):
-        if kind.size < 2 * len(coefficients):
-            return jnp.sum((sketched @ coefficients) ** 2, axis=0) / 2
-        return jnp.sum(coefficients * (sketched.T @ sketched @ coefficients), axis=0) / 2
+    if coefficients is not None:
+        if kind.size > 4 * len(coefficients):
+            sketched = jnp.linalg.qr(sketched, mode="r")
+        sketched = jnp.matmul(sketched, coefficients, precision="highest")
+    return jnp.sum(sketched**2, axis=0) / 2
 
 
 def _gram_root(residuals: Residuals) -> np.ndarray:
     """A matrix with few rows whose columns have the inner products of the residuals."""
-    if residuals.coefficients is not None:
-        return residuals.coefficients
-    return np.linalg.qr(np.asarray(residuals.columns, float), mode="r")
+    triangle = np.linalg.qr(np.asarray(residuals.columns, float), mode="r")
+    return triangle if residuals.coefficients is None else triangle @ residuals.coefficients
 
 
 def _gaussian_in_law(size: int, key: jax.Array, numbers: np.ndarray, root: np.ndarray) -> Any:
