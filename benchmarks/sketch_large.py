@@ -36,9 +36,9 @@ def sketch_scaling():
     print(f"N = {SIZE}: set-up and one draw, then a warm potential with its gradient\n")
     rows = []
     for name in SCALING:
-        for count in (10**6, 10**7):
+        for count in (2_500_000, 10**7):
             set_up, call, peak = in_fresh_process(__name__, "scaling_job", name, count)
-            rows.append([name, f"{count:.0e}", f"{set_up:.1f}", f"{call:.2g}", f"{peak:.2f}"])
+            rows.append([name, f"{count:.2g}", f"{set_up:.1f}", f"{call:.2g}", f"{peak:.2f}"])
     print_table(["sketch", "J", "set-up s", "gradient s", "peak GB beyond the data"], rows)
 
 

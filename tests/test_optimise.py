@@ -83,19 +83,23 @@ def test_wildly_different_scales():
     np.testing.assert_allclose(jb.laplace(problem).sd, scales * [1e-2, 1e-7, 1e-2], rtol=1e-3)
 
 
-def test_many_unknowns_have_a_map_but_no_dense_laplace():
+def test_many_informed_unknowns_have_a_map_but_no_laplace(monkeypatch):
+    monkeypatch.setattr("jaxbip._optimise.low_rank._MOST_RANK", 64)
     data = np.linspace(-1, 1, 5000)
     problem = jb.InverseProblem(dist.Normal(np.zeros(5000), 1), identity, data, jb.GaussianNoise(1))
     estimate = jb.map_estimate(problem)
     assert estimate.converged
     np.testing.assert_allclose(estimate.u, data / 2, atol=1e-6)
     with pytest.raises(ValueError, match="at most 4096 unknowns"):
+        jb.laplace(problem, method="dense")
+    with pytest.raises(RuntimeError, match="inform more than 64 directions"):
         jb.laplace(problem)
 
 
-def test_laplace_refuses_a_kink():
+@pytest.mark.parametrize("slope", [2, 5, 300])
+def test_laplace_refuses_a_kink(slope):
     with pytest.raises(RuntimeError, match="no Laplace approximation"):
-        jb.laplace(jb.InverseProblem(dist.Normal(), potential=lambda u: 5 * jnp.abs(u - 0.3)))
+        jb.laplace(jb.InverseProblem(dist.Normal(), potential=lambda u: slope * jnp.abs(u - 0.3)))
 
 
 def test_a_model_that_always_fails_raises():

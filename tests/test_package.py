@@ -72,10 +72,21 @@ def test_the_command_prints_rates_and_writes_the_plot(tmp_path, monkeypatch, cap
     assert (tmp_path / "fitzhugh-nagumo-study.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("name", ["deconvolution-1d", "deconvolution-2d", "nonlinear-fit"])
+def test_the_command_studies_sketches(name, tmp_path, capsys):
+    path = tmp_path / "study.svg"
+    main(["study", name, "--observations", "900", "--realisations", "128", "--plot", str(path)])
+    rate = re.search(r"sample rate +([\d.]+)", capsys.readouterr().out)[1]
+    assert float(rate) == pytest.approx(0.5, abs=0.15) and path.exists()
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
         ["nothing"],
+        ["sir", "--plain"],
+        ["nonlinear-fit", "--sparsity", "1"],
+        ["deconvolution-2d", "--observations", "1000"],
         ["sir", "--sizes", "0"],
         ["sir", "--plot", "no/such/folder.png"],
         ["sir", "--plot", "a.txt"],

@@ -68,14 +68,18 @@ def examine(landscape: Landscape, point: np.ndarray, polish: bool = True) -> Mod
                 point, energy = trials[lower[0]], energies[lower[0]]
         if is_quadratic and (converged or not polish):
             break
-    spread = factor if landscape.of_u else _fit_widths(landscape, point, energy, factor)
-    return Mode(point, float(energy), DenseRoot(factor), DenseRoot(spread), converged, is_quadratic)
+    widths = np.ones(size) if landscape.of_u else _fit_widths(landscape, point, energy, factor)
+    # Differences across a kink settle on a curvature that holds only over their own step.
+    is_quadratic &= bool(widths.max() < 1 / np.sqrt(step))
+    return Mode(
+        point, float(energy), DenseRoot(factor), DenseRoot(factor * widths), converged, is_quadratic
+    )
 
 
 def _fit_widths(
     landscape: Landscape, point: np.ndarray, energy: float, axes: np.ndarray
 ) -> np.ndarray:
-    """Rescale each axis until the energy rises by about 1/2 along it, on its gentler side."""
+    """The multiple of each axis at which the energy has risen by about 1/2, on its gentler side."""
     upper = np.full(len(point), np.inf)
     lower, widths = np.zeros(len(point)), np.ones(len(point))
     for _ in range(60):
@@ -88,7 +92,7 @@ def _fit_widths(
             break
         bisected = np.sqrt(np.maximum(lower, widths / 16) * np.minimum(upper, 4 * widths))
         widths = np.where(off, bisected, widths)
-    return axes * widths
+    return widths
 
 
 def _evaluate(landscape: Landscape, points: np.ndarray) -> Descent:

@@ -16,7 +16,7 @@ from .curvature import examine
 from .descent import FEW_UNKNOWNS, MAX_STEPS, choose_optimiser, each, energy_of, local_minimum
 from .implicit import attached
 from .reference import check_reference
-from .scouts import Scouts, default_starts, prior_scale, scout_count
+from .scouts import Scouts, prior_scale, search_effort
 
 
 class MapEstimate(Module):
@@ -46,14 +46,14 @@ def map_estimate(
     differentiated with respect to data, noise and prior, by the implicit function theorem.
 
     Args:
-        starts: by default 32, or 4 beyond 256 unknowns.
+        starts: by default 32; 8 beyond 500,000 data, and 4 beyond 256 unknowns.
         start: a value of u to descend from, in place of the search.
         optimiser: "lbfgs", "gauss-newton" or any optax optimiser. The default is "lbfgs", but
             "gauss-newton" for over 256 unknowns with a normal or log-normal prior.
     """
     check_problem(problem)
     prior = problem.prior
-    starts = default_starts(prior) if starts is None else as_count(starts, "starts")
+    starts = search_effort(problem)[1] if starts is None else as_count(starts, "starts")
     max_steps, optimiser = as_count(max_steps, "max_steps"), choose_optimiser(optimiser, prior)
     key, fixed = as_key(key), jax.lax.stop_gradient(problem) if is_traced(problem) else problem
     if start is not None:
@@ -98,7 +98,7 @@ def _pure_search(
 ) -> Any:
     """The search without what needs to look at values: retries, checks and Newton's polish."""
     prior = problem.prior
-    draws = prior.white_sample(key, scout_count(prior, starts))
+    draws = prior.white_sample(key, max(starts, search_effort(problem)[0]))
     scale = prior_scale(prior, draws, jnp)
     if start is None:
         draws = jnp.vstack([draws, *map(prior.to_white, problem.likelihood.landmarks)])

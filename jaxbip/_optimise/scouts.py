@@ -18,18 +18,19 @@ from .descent import FEW_UNKNOWNS, Landscape
 from .iteration import Descent
 
 _ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
+_MANY_DATA = 500_000
 _PILOT_ROWS, _FEWEST_ROWS_FOR_PILOT = 2**13, 2**16
 
 
 _to_white = jax.jit(Prior.to_white)
 
 
-def default_starts(prior: Prior) -> int:
-    return 32 if prior.dimension <= FEW_UNKNOWNS else 4
-
-
-def scout_count(prior: Prior, starts: int) -> int:
-    return max(starts, 1024 if prior.dimension <= FEW_UNKNOWNS else 64)
+def search_effort(problem: InverseProblem) -> tuple[int, int]:
+    """How many prior draws to screen, and from how many to descend."""
+    if problem.prior.dimension > FEW_UNKNOWNS:
+        return 64, 4
+    expensive = problem.likelihood.size > _MANY_DATA and _pilot_weights(problem) is None
+    return (128, 8) if expensive else (1024, 32)
 
 
 def prior_scale(prior: Prior, draws: Any, xp: Any = np) -> Any:
@@ -49,7 +50,7 @@ class Scouts:
         self, problem: InverseProblem, key: Any, of_u: bool, starts: int, optimiser: Any = None
     ):
         self.generator = host_generator(key)
-        count = scout_count(problem.prior, starts)
+        count = max(starts, search_effort(problem)[0])
         self.points = problem.prior.white_draws(self.generator, count)
         for i, landmark in enumerate(problem.likelihood.landmarks):
             self.points[-1 - i] = _to_white(problem.prior, landmark)
@@ -114,14 +115,17 @@ def _loosening(problem: InverseProblem) -> float:
     return max(1, _ROUGH_TOLERANCE / forward.tolerance) if isinstance(forward, AdaptiveModel) else 1
 
 
+def _pilot_weights(problem: InverseProblem) -> RowWeights | None:
+    forward = problem.forward
+    large = isinstance(forward, RowModel) and forward.rows >= _FEWEST_ROWS_FOR_PILOT
+    return RowWeights.of(problem.likelihood, problem.prior.template) if large else None
+
+
 def _pilot(problem: InverseProblem, generator: np.random.Generator) -> InverseProblem | None:
+    if (weights := _pilot_weights(problem)) is None:
+        return None
     exact: Any = problem.likelihood
     forward = problem.forward
-    if not isinstance(forward, RowModel) or forward.rows < _FEWEST_ROWS_FOR_PILOT:
-        return None
-    weights = RowWeights.of(exact, problem.prior.template)
-    if weights is None:
-        return None
     rows = np.flatnonzero(np.asarray(exact.observations.observed).reshape(forward.rows, -1).any(1))
     if len(rows) < _FEWEST_ROWS_FOR_PILOT:
         return None

@@ -17,7 +17,7 @@ from .curvature import Mode, examine
 from .descent import FEW_UNKNOWNS, MAX_STEPS, Landscape
 from .low_rank import low_rank_mode
 from .reference import check_reference
-from .scouts import Scouts, default_starts, leaders
+from .scouts import Scouts, leaders, search_effort
 
 _MOST_DENSE_UNKNOWNS = 4096
 _ROUNDS_FOR_RARE_MODES, _MANY_RARE_MODES = 3, 4
@@ -74,7 +74,7 @@ def survey(problem: InverseProblem, key: Any = None) -> Survey:
 
 
 def _survey(problem: InverseProblem, key: Any) -> Survey:
-    starts = default_starts(problem.prior)
+    starts = search_effort(problem)[1]
     scouts = Scouts(problem, key, of_u=False, starts=starts)
     if is_linear_gaussian(problem):  # its energy is convex
         mode = _mode_near(scouts.descend(0, 1, MAX_STEPS).point[0], scouts)

@@ -11,6 +11,7 @@ from scipy import special
 
 from .._batch.engine import map_rows
 from .._core.module import replaced
+from .._optimise.curvature import Mode
 from .._optimise.search import NEGLIGIBLE_ENERGY, Survey
 from .kinds import Variance
 from .law import SketchLaw, half_square
@@ -18,7 +19,9 @@ from .linearisation import Linearisation, data_directions
 
 _FEWEST_DRAWS, _MOST_DRAWS, _NUMBERS_FOR_DRAWS = 24, 512, 2**24
 _REMOTE_POINTS = 12
-_CLEAR_LEAD = 10.0  # in energy; a point nearer than this to the bulk is a part of it
+_WIDER_BASIN = 2.0  # a log volume
+_CLEAR_LEAD = 2.0  # in energy; a point nearer than this to the bulk is a part of it
+_FLANK_AXES, _FLANK_RADII = 4, np.array([3, 5, 8, 13, 20])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,16 +111,14 @@ def sampled_forecast(law: SketchLaw, found: Survey) -> Forecast:
             terms = near.variance / (1 + (np.maximum(excess, 0) / NEGLIGIBLE_ENERGY) ** 2)
         constant += share * np.sum(terms[np.isfinite(terms)]) / (8 * count)
 
-    # A scout stands for its share of the prior, and another point for a basin like the mode's.
+    # A scout stands for its share of the prior, and another point for a basin wider than the mode's.
     scouts = at(found.scouts[np.argsort(found.scout_energies)[:_REMOTE_POINTS]])
     log_evidence = main.log_mass + size * math.log(2 * math.pi) / 2
     scout_leads = scouts.potential + log_evidence + math.log(len(found.scouts))
-    shell = np.geomspace(3, 30, _REMOTE_POINTS)[:, None] * (
-        main.draws(generator, _REMOTE_POINTS) - main.point
-    )
-    others = at(np.vstack([found.minima[1:_REMOTE_POINTS], main.point + shell]))
+    flanks = _flanks(main, found.landscape.scale, generator, min(budget, _MOST_DRAWS))
+    others = at(np.vstack([found.minima[1:_REMOTE_POINTS], flanks]))
     far = _Moments(*map(np.concatenate, zip(scouts, others)))
-    leads = np.concatenate([scout_leads, others.energy - main.energy])
+    leads = np.concatenate([scout_leads, others.energy - main.energy - _WIDER_BASIN])
     with np.errstate(invalid="ignore"):
         reachable = far.potential - far.floor > leads
     remote = np.stack([far.mean, far.variance, leads])
@@ -125,6 +126,15 @@ def sampled_forecast(law: SketchLaw, found: Survey) -> Forecast:
     buried = np.exp(-np.maximum(scout_leads, -30))[scouts.potential < scouts.floor].sum()
     bias = 1 - (1 + buried) ** -0.5
     return Forecast(max(0.0, float(constant)), float(bias), *remote[:, rivals & reachable])
+
+
+def _flanks(mode: Mode, scale: np.ndarray, generator: np.random.Generator, count: int) -> Any:
+    """Points just outside the bulk: along its widest axes, and in `count` random directions."""
+    rows = mode.spread.informed()
+    axes = np.linalg.eigh((rows / scale) @ (rows / scale).T)[1].T[-_FLANK_AXES:] @ rows
+    along = np.multiply.outer(np.r_[_FLANK_RADII, -_FLANK_RADII], axes).reshape(-1, len(scale))
+    around = np.geomspace(1.5, 12, count)[:, None] * (mode.draws(generator, count) - mode.point)
+    return mode.point + np.vstack([along, around])
 
 
 def _moments(shared: Any, w: jax.Array) -> _Moments:
