@@ -6,7 +6,9 @@ import platform
 
 import jax
 
+from .darcy import darcy_solves
 from .entry_points import entry_points
+from .field_sampling import aristoff_bangerth, darcy_posterior, pcn_steps
 from .lynx_hare import sampling
 from .potentials import batches, single_solves
 from .sketch_batches import sketch_batches
@@ -27,6 +29,10 @@ BENCHMARKS = {
     "others": entry_points,
     "sketch-batches": sketch_batches,
     "sketch-maps": sketch_maps,
+    "darcy": darcy_solves,
+    "pcn": pcn_steps,
+    "darcy-posterior": darcy_posterior,
+    "aristoff-bangerth": aristoff_bangerth,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -10,15 +10,20 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from . import problems
+from . import kernels, problems
+from ._approximate.random_mesh import randomise_mesh
 from ._approximate.randomise_solver import RandomisedSolver, randomise_solver
 from ._distance.hellinger import hellinger
 from ._distance.result import Distance
+from ._forward.darcy import Darcy
 from ._forward.linear import Linear
 from ._forward.ode import ODE
 from ._forward.rows import RowModel, SourceModel
+from ._forward.smoothing import Heat, Helmholtz
+from ._mcmc.predictive import predictive
 from ._mcmc.sample import sample
 from ._mcmc.samples import Samples
+from ._model.fields import GaussianField, KarhunenLoeveField, SeriesField
 from ._model.gaussian_noise import GaussianNoise
 from ._model.problem import InverseProblem
 from ._model.random_problem import RandomProblem
@@ -32,9 +37,14 @@ from ._study.results import Curve, Study
 __all__ = [
     "ODE",
     "Curve",
+    "Darcy",
     "Distance",
+    "GaussianField",
     "GaussianNoise",
+    "Heat",
+    "Helmholtz",
     "InverseProblem",
+    "KarhunenLoeveField",
     "Laplace",
     "Linear",
     "MapEstimate",
@@ -42,15 +52,19 @@ __all__ = [
     "RandomisedSolver",
     "RowModel",
     "Samples",
+    "SeriesField",
     "SketchedProblem",
     "SourceModel",
     "Study",
     "convergence_study",
     "hellinger",
+    "kernels",
     "laplace",
     "map_estimate",
     "map_estimates",
+    "predictive",
     "problems",
+    "randomise_mesh",
     "randomise_solver",
     "sample",
     "sketch",

@@ -9,9 +9,20 @@ from jax.flatten_util import ravel_pytree
 from scipy import linalg
 
 from .._batch.memory import require_memory
-from .._core.inputs import epsilon
+from .._core.inputs import epsilon, tree_size
+from .._forward.linear import is_linear_gaussian
+from .._model.prior import same_prior
 from .._model.problem import InverseProblem
 from .result import FLOOR_MARGIN, Distance, Estimate, resolve
+
+_MOST_UNKNOWNS = 4096
+
+
+def has_closed_form(a: InverseProblem, b: InverseProblem) -> bool:
+    prior = a.prior
+    comparable = tree_size(prior.template) == prior.dimension or same_prior(prior, b.prior)
+    small = prior.dimension <= _MOST_UNKNOWNS
+    return small and comparable and is_linear_gaussian(a) and is_linear_gaussian(b)
 
 
 def gaussian_distance(a: InverseProblem, b: InverseProblem) -> Distance:
@@ -19,9 +30,9 @@ def gaussian_distance(a: InverseProblem, b: InverseProblem) -> Distance:
 
     The e are the eigenvalues of C_a^-1 C_b - I. No step subtracts numbers close to one.
     """
+    white = same_prior(a.prior, b.prior)  # a smooth field's covariance is singular to rounding
     (mean_a, root_a, error_a), (mean_b, root_b, error_b) = (
-        gaussian_posterior(a),
-        gaussian_posterior(b),
+        gaussian_posterior(p, white) for p in (a, b)
     )
     axes, ratios, _ = np.linalg.svd(np.linalg.solve(root_a, root_b))
     shift = axes.T @ np.linalg.solve(root_a, mean_b - mean_a)
@@ -31,16 +42,20 @@ def gaussian_distance(a: InverseProblem, b: InverseProblem) -> Distance:
     return resolve(estimate, FLOOR_MARGIN * (error_a + error_b), "gaussian", 0)
 
 
-def gaussian_posterior(problem: InverseProblem) -> tuple[np.ndarray, np.ndarray, float]:
-    """The mean of u, a root of its covariance, and their rounding error in posterior sds."""
+def gaussian_posterior(
+    problem: InverseProblem, white: bool = False
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The mean of u or of w, a root of its covariance, and their rounding error in sds."""
     size, outputs = problem.prior.dimension, problem.forward.shape[0]
     require_memory(4 * (size + outputs) * size, "the dense posterior covariance")
     residual, slope, centre, prior_root = (np.asarray(part, float) for part in _linearise(problem))
+    if white:
+        centre, prior_root = np.zeros(size), np.eye(size)
     orthogonal, triangle = np.linalg.qr(np.vstack([slope, np.eye(size)]))
     white_root = linalg.solve_triangular(triangle, np.eye(size))
     mean = centre - prior_root @ (white_root @ (orthogonal[: len(residual)].T @ residual))
     root = prior_root @ white_root
-    in_sds = np.abs(np.linalg.inv(root))
+    in_sds = np.abs(triangle if white else np.linalg.pinv(root, 0))
     magnitude = np.linalg.norm(in_sds @ (np.abs(mean) + np.abs(root).sum(axis=1)))
     return mean, root, epsilon() * float(magnitude + np.linalg.norm(residual))
 

@@ -8,14 +8,14 @@ import numpy as np
 from .._batch.memory import power_of_two_above
 from .._batch.workers import meanwhile
 from .._core.inputs import as_key, as_positive, check_choice, child_key, host_generator
-from .._forward.linear import is_linear_gaussian
 from .._mcmc.sample import sample
 from .._model.effort import with_enough_steps
+from .._model.meshes import on_one_mesh
 from .._model.problem import InverseProblem, check_problem
 from .._optimise.search import check_searchable, survey
 from .estimators import effective_size, pooled_estimate, pooled_weights, weighted_estimate
 from .floors import probe_lines, problem_floor
-from .gaussian import gaussian_distance
+from .gaussian import gaussian_distance, has_closed_form
 from .pair import View, allow_for_realisations, views
 from .proposal import LEAST_EFFICIENCY, Proposal, fit_proposal
 from .result import Distance, Estimate, resolve
@@ -30,14 +30,15 @@ def hellinger(
 ) -> Distance:
     """The distance d between two posteriors, where d^2 = (1/2) int (sqrt p - sqrt q)^2.
 
-    The priors may differ, even in support. A marginal posterior stands for its limit of
-    infinitely many realisations: their bias is removed and their error is in `stderr`.
+    The priors may differ, even in support or in the grids of their fields. A marginal posterior
+    stands for its limit of infinitely many realisations: their bias is removed and their error is
+    in `stderr`.
 
     Args:
         method: "auto" takes the first of these that can be trusted. "gaussian" is the closed
             form, for `Linear` models with Gaussian priors and fixed Gaussian noise. "qmc" uses
             scrambled Sobol points from the Laplace approximations at all modes of both
-            posteriors. "importance" first refits those to weighted points. "draws" uses NUTS
+            posteriors. "importance" first refits those to weighted points. "draws" uses MCMC
             draws from both sides.
         rtol: the relative standard error that "qmc" and "importance" aim for, with up to
             131,072 points, or fewer beyond 2048 data.
@@ -46,18 +47,20 @@ def hellinger(
     check_problem(b, "b")
     check_choice(method, "method", ["auto", "gaussian", "qmc", "importance", "draws"])
     key, rtol = as_key(key), float(as_positive(rtol, "rtol"))
+    a, b = on_one_mesh(a, b)
     shapes = [jax.tree.map(lambda leaf: leaf.shape, problem.prior.template) for problem in (a, b)]
     if shapes[0] != shapes[1] or a.prior.dimension != b.prior.dimension:
         raise ValueError(
             f"a and b must have the same unknowns, got shapes {shapes[0]} and {shapes[1]}"
         )
-    if method in ("auto", "gaussian") and is_linear_gaussian(a) and is_linear_gaussian(b):
+    if method in ("auto", "gaussian") and has_closed_form(a, b):
         return gaussian_distance(a, b)
     if method == "gaussian":
         raise ValueError(
-            "method='gaussian' needs Linear models with Gaussian priors and fixed GaussianNoise"
+            "method='gaussian' needs Linear models with Gaussian priors and fixed GaussianNoise, "
+            "and at most 4096 unknowns"
         )
-    check_searchable(a)
+    check_searchable(a, dense=False)
     with meanwhile(lambda: b is a or survey(b)):
         first = survey(a)
     surveys = first, survey(b)
@@ -140,7 +143,7 @@ def posterior_blocks(problem: InverseProblem, generator: np.random.Generator) ->
                 float
             )
     raise RuntimeError(
-        "no estimator can be trusted on this posterior: importance weights degenerate, and NUTS "
+        "no estimator can be trusted on this posterior: importance weights degenerate, and MCMC "
         f"does not converge.\n{samples}"
     )
 

@@ -8,6 +8,7 @@ from scipy import special
 from scipy.stats import qmc
 
 from .._model.marginal import log_sum
+from .._optimise.roots import DenseRoot, Root
 from .._optimise.search import Survey
 from .estimators import effective_size, normalised
 
@@ -20,7 +21,7 @@ class Mixture:
 
     shares: np.ndarray
     means: np.ndarray
-    factors: np.ndarray
+    roots: tuple[Root, ...]
 
     @classmethod
     def of_modes(cls, found: Survey) -> "Mixture":
@@ -30,37 +31,45 @@ class Mixture:
         return cls(
             shares / shares.sum(),
             means,
-            np.array([mode.spread.as_matrix() for mode in found.modes]),
+            tuple(mode.spread for mode in found.modes),
         )
 
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         return Mixture(
             np.concatenate([(1 - share) * self.shares, share * other.shares]),
             np.concatenate([self.means, other.means]),
-            np.concatenate([self.factors, other.factors]),
+            self.roots + other.roots,
         )
 
     @property
     def dimension(self) -> int:
         return self.means.shape[1]
 
+    @property
+    def is_dense(self) -> bool:
+        """Only then can it be refitted."""
+        return isinstance(self.roots[0], DenseRoot)
+
     def draw(self, generator: np.random.Generator, replicates: int, size: int) -> np.ndarray:
-        """Independently scrambled Sobol sets of `size` points, one after another."""
-        sets = [
-            qmc.Sobol(self.dimension + 1, rng=generator).random(size) for _ in range(replicates)
-        ]
-        uniform = np.vstack(sets) + 2.0**-31  # the middle of each cell, so never 0 or 1
+        """Independent sets of `size` points, one after another: scrambled Sobol ones if dense."""
+        width = self.dimension + 1
+        if self.is_dense:
+            sets = [qmc.Sobol(width, rng=generator).random(size) for _ in range(replicates)]
+            uniform = np.vstack(sets) + 2.0**-31  # the middle of each cell, so never 0 or 1
+            local = special.ndtri(uniform[:, 1:])
+        else:
+            uniform = generator.random((replicates * size, 1))
+            local = generator.standard_normal((replicates * size, self.dimension))
         # The first coordinate picks a component, then Gaussian or tail, then the tail's radius.
         edges = np.cumsum(self.shares)
         labels = np.minimum(np.searchsorted(edges, uniform[:, 0]), len(edges) - 1)
         within = np.maximum((edges[labels] - uniform[:, 0]) / self.shares[labels], 1e-12)
         tail = within < _TAIL_SHARE
-        local = special.ndtri(uniform[:, 1:])
         gamma = special.gammaincinv(_TAIL_FREEDOM / 2, within[tail] / _TAIL_SHARE)
         local[tail] *= np.sqrt(_TAIL_FREEDOM / (2 * gamma))[:, None]
         points = np.empty_like(local)
-        for label, (mean, factor) in enumerate(zip(self.means, self.factors)):
-            points[labels == label] = mean + local[labels == label] @ factor.T
+        for label, (mean, root) in enumerate(zip(self.means, self.roots)):
+            points[labels == label] = mean + root.times(local[labels == label])
         return points
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
@@ -75,17 +84,15 @@ class Mixture:
 
     def _radii(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Squared Mahalanobis distances as (components, points), and log(share / volume)."""
-        radii = [
-            np.sum(((points - mean) @ inverse.T) ** 2, axis=1)
-            for mean, inverse in zip(self.means, np.linalg.inv(self.factors))
-        ]
-        return np.array(radii), (np.log(self.shares) - np.linalg.slogdet(self.factors)[1])[:, None]
+        radii = [np.sum(r.solve(points - mean) ** 2, 1) for mean, r in zip(self.means, self.roots)]
+        volumes = np.array([root.log_det for root in self.roots])
+        return np.array(radii), (np.log(self.shares) - volumes)[:, None]
 
     def split(self, generator: np.random.Generator) -> "Mixture":
         """Twice the components, in pairs that `refitted` can pull apart."""
         directions = generator.standard_normal(self.means.shape)
         directions /= 2 * np.linalg.norm(directions, axis=1, keepdims=True)
-        offsets = np.einsum("kij,kj->ki", self.factors, directions)
+        offsets = np.array([root.times(x) for root, x in zip(self.roots, directions)])
         left, right = (dataclasses.replace(self, means=self.means + s * offsets) for s in (-1, 1))
         return left.blended(right, 0.5)
 
@@ -102,19 +109,21 @@ class Mixture:
             members = weights * np.exp(normalised((offsets - radii / 2).T).T)
             fits = [self._fit_component(k, points, row) for k, row in enumerate(members)]
             shares = members.sum(axis=1) + 0.01 / len(members)
-            mixture = Mixture(shares / shares.sum(), *map(np.array, zip(*fits)))
+            means, roots = zip(*fits)
+            mixture = Mixture(shares / shares.sum(), np.array(means), roots)
         return mixture
 
     def _fit_component(
         self, k: int, points: np.ndarray, weights: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, Root]:
         """Weighted moments, shrunk towards the component's own while the points are few."""
         if weights.sum() < 1e-9:
-            return self.means[k], self.factors[k]
+            return self.means[k], self.roots[k]
         weights = weights / weights.sum()
         trust = 1 / (1 + (self.dimension + 2) * np.sum(weights**2))
-        local = (points - self.means[k]) @ np.linalg.inv(self.factors[k]).T
+        local = self.roots[k].solve(points - self.means[k])
         shift = trust * (weights @ local)
         scatter = ((local - shift).T * weights) @ (local - shift)
         root = np.linalg.cholesky(trust * scatter + (1 - trust) * np.eye(self.dimension))
-        return self.means[k] + self.factors[k] @ shift, self.factors[k] @ root
+        factor = self.roots[k].as_matrix()
+        return self.means[k] + factor @ shift, DenseRoot(factor @ root)

@@ -2,13 +2,12 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._batch.engine import map_rows
-from .._model.prior import Prior
+from .._model.prior import Prior, same_prior
 from .._model.problem import InverseProblem
 from .density import Density, density_at
 from .estimators import normalised, squared_distances, without_inner_floor
@@ -30,10 +29,6 @@ class View:
     @property
     def log_posterior(self) -> np.ndarray:
         return self.density.log_posterior - self.log_jacobian
-
-
-def same_prior(a: Prior, b: Prior) -> bool:
-    return bool(eqx.tree_equal(*(jax.tree.map(np.asarray, prior) for prior in (a, b))))
 
 
 def views(problems: tuple[InverseProblem, ...], points: list[np.ndarray]) -> list[View]:

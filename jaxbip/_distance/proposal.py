@@ -39,8 +39,12 @@ def fit_proposal(
         log_weights = density.log_posterior - log_proposal
         effective = float(effective_size(log_weights))
         if best is None or effective / count > best.efficiency:
-            best = Proposal(mixture, effective / count, "importance" if attempt else "qmc")
-        if best.efficiency >= _GOOD_EFFICIENCY or effective == 0:
+            best = Proposal(
+                mixture,
+                effective / count,
+                "qmc" if laplace.is_dense and not attempt else "importance",
+            )
+        if best.efficiency >= _GOOD_EFFICIENCY or effective == 0 or not laplace.is_dense:
             break
         components = 2 * len(fitted.shares)
         if (

@@ -1,134 +1,151 @@
 """Run chains through warm-up and sampling, a compiled block at a time."""
 
-import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from numpyro.infer import hmc_util
 
 from .._batch.engine import map_chunks
 from .._batch.workers import on_cpu
 from .._model.problem import InverseProblem
+from .._optimise.roots import DenseRoot
+from .chain import Chain, advance, first_log_step
 from .frames import Frames
-from .nuts import Info, State, jump_transition, nuts_transition
+from .kernel import Kernel
 
-_BLOCK = 200
+_MOST_RECORDS, _MOST_NUMBERS = 500, 2**21  # in a block of one chain
 _WARMUP_SHARES = (0.2, 0.4, 0.4)
 
 
+class Tally(NamedTuple):
+    """Sums over the transitions of a block, and its last white point of failure or NaN."""
+
+    acceptance: Any
+    divergences: Any
+    evaluations: Any
+    failures: Any
+    failed_at: Any
+
+
 class Trace(NamedTuple):
-    """Arrays of shape (chain, draw, ...)."""
+    """A block of records, as (chain, draw, ...), and each chain's tally."""
 
     labels: Any
     points: Any
-    info: Info
-
-
-class _Chain(NamedTuple):
-    key: Any  # as raw words
-    state: State
-    averaging: Any  # NumPyro's dual averaging of the log step size
+    tally: Tally
 
 
 class _Block(NamedTuple):
-    """`count` transitions of a stage from `first` on. Number zero only evaluates the start."""
+    """`count` records of `thin` transitions each, numbered from `first`."""
 
     first: Any
     count: Any
+    thin: Any
     adapting: Any
-    target_acceptance: Any
 
 
-def run_chains(
-    problem: InverseProblem,
-    frames: Frames,
-    labels: np.ndarray,
-    points: np.ndarray,
-    generator: np.random.Generator,
-    warmup: int,
-    draws: int,
-    target_acceptance: float,
-    bar: Any,
-) -> Trace:
-    """Sample from the given starts. Each stage of warm-up but the last refits the frames."""
-    log_steps = np.full(len(points), math.log(0.8 * points.shape[1] ** -0.25))
-    stages = np.diff(np.round(warmup * np.cumsum([0, *_WARMUP_SHARES]))).astype(int)
-    for stage, length in enumerate([*stages, draws]):
-        if length == 0:
-            continue
-        chains, blocks = _new_chains(frames, labels, points, log_steps, generator), []
-        for first in range(0, length + 1, _BLOCK):
-            count = min(_BLOCK, length + 1 - first)
-            block = _Block(first, count, stage < len(stages), target_acceptance)
-            chains, trace = _advance(problem, frames, block, chains)
-            blocks.append(jax.tree.map(lambda part, count=count: part[:, :count], trace))
-            bar.update(len(points) * (count - (first == 0)))
-        trace = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, 1:], *blocks)
-        labels, points, log_steps = trace.labels[:, -1], trace.points[:, -1], chains.averaging[1]
-        if stage < len(stages) - 1:
-            frames = frames.refitted(trace.labels[:, length // 5 :], trace.points[:, length // 5 :])
-    return trace
+class Chains:
+    """Chains from given starts. `run` continues them."""
+
+    def __init__(
+        self,
+        problem: InverseProblem,
+        frames: Frames,
+        kernel: Kernel,
+        labels: np.ndarray,
+        points: np.ndarray,
+        generator: np.random.Generator,
+    ):
+        self.problem, self.kernel, self.generator = problem, kernel, generator
+        log_steps = np.full(len(points), first_log_step(kernel, points.shape[1]))
+        self._restart(frames, labels, points, log_steps)
+
+    def _restart(self, frames: Frames, labels: Any, points: Any, log_steps: np.ndarray) -> None:
+        xs = np.array([frames.to_local(label, w) for label, w in zip(labels, points)])
+        self.frames, self.shared = frames, jax.device_put((self.problem, frames, self.kernel))
+        self.keys = self.generator.integers(2**32, size=(len(points), 2), dtype=np.uint32)
+        self.chains, self.done = Chain.starting(labels, self.kernel.unseen(xs), log_steps), 0
+        self._advance(1, 1, False)  # only evaluates the starts
+
+    def warm_up(self, length: int, bar: Any) -> None:
+        """Adapt the steps. Dense Laplace frames are refitted after each stage but the last."""
+        refits = self.kernel.preconditioned and self.frames.is_dense
+        shares = np.cumsum([0, *_WARMUP_SHARES]) if refits else np.arange(2)
+        stages = [n for n in np.diff(np.round(length * shares)).astype(int) if n]
+        for stage, steps in enumerate(stages, 1):
+            blocks = self.run(steps, 1, bar, adapting=True)
+            if stage == len(stages):
+                for _ in blocks:
+                    pass
+                return
+            labels, points = (np.hstack(parts) for parts in zip(*(trace[:2] for trace in blocks)))
+            frames = self.frames.refitted(labels[:, steps // 5 :], points[:, steps // 5 :])
+            self._restart(frames, labels[:, -1], points[:, -1], self.chains.log_step)
+
+    def run(self, draws: int, thin: int, bar: Any, adapting: bool = False) -> Iterator[Trace]:
+        most = max(1, _block_length(self.problem.prior.dimension) // max(1, thin // 20))
+        for first in range(0, draws, most):
+            count = min(most, draws - first)
+            trace = self._advance(count, thin, adapting)
+            bar.update(len(self.keys) * count * thin)
+            yield trace._replace(labels=trace.labels[:, :count], points=trace.points[:, :count])
+
+    @property
+    def step_size(self) -> np.ndarray:
+        return np.minimum(np.exp(self.chains.log_step), self.kernel.longest_step)
+
+    def _advance(self, count: int, thin: int, adapting: bool) -> Trace:
+        """A CPU gives each chain a thread; an accelerator runs them side by side."""
+        block = jax.tree.map(np.asarray, _Block(self.done, count, thin, adapting))
+        self.done += count * thin
+        rows, size = (self.keys, self.chains), 1 if on_cpu() else len(self.keys)
+        self.chains, trace = map_chunks(_run_block, (*self.shared, block), rows, size)
+        return trace
 
 
-def compile_chains(problem: InverseProblem, chains: int) -> None:
-    """Compile the program that `run_chains` needs for a posterior with one mode."""
+def compile_chains(problem: InverseProblem, kernel: Kernel, chains: int) -> None:
+    """Compile the program for one dense frame."""
     size, count = problem.prior.dimension, 1 if on_cpu() else chains
-    frames = Frames.around(np.zeros((1, size)), np.eye(size)[None], np.zeros(1))
-    starts = np.zeros(count, int), np.zeros((count, size)), np.zeros(count)
-    idle = _new_chains(frames, *starts, np.random.default_rng(0))
-    _advance(problem, frames, _Block(0, 0, False, 0.8), idle)
+    frames = Frames.around(np.zeros((1, size)), [DenseRoot(np.eye(size))], [0])
+    starts = np.zeros(count, int), np.zeros((count, size))
+    Chains(problem, frames, kernel, *starts, np.random.default_rng(0))
 
 
-def _new_chains(
-    frames: Frames, labels: np.ndarray, points: np.ndarray, log_steps: np.ndarray, generator: Any
-) -> _Chain:
-    xs = np.einsum("cij,cj->ci", frames.inverses[labels], points - frames.centres[labels])
-    keys = generator.integers(2**32, size=(len(points), 2), dtype=np.uint32)
-    averaging = (log_steps, log_steps, 0 * log_steps, np.zeros(len(points), int), log_steps)
-    return _Chain(keys, State.unseen(labels, xs), averaging)
-
-
-def _advance(problem: InverseProblem, frames: Frames, block: _Block, chains: _Chain) -> Any:
-    """A CPU gives each chain a thread; an accelerator runs them side by side."""
-    shared = (problem, frames, jax.tree.map(np.asarray, block))
-    return map_chunks(_run_block, shared, chains, 1 if on_cpu() else len(chains.key))
+def _block_length(dimension: int) -> int:
+    return int(np.clip(_MOST_NUMBERS // dimension, 1, _MOST_RECORDS))
 
 
 @jax.jit
-def _run_block(shared: Any, chains: _Chain) -> tuple[_Chain, Trace]:
-    problem, frames, block = shared
-    _, average = hmc_util.dual_averaging()
+def _run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
+    problem, frames, kernel, block = shared
 
-    def transition(number: Any, chain: _Chain) -> tuple[_Chain, Trace]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(chain.key, impl="threefry2x32"), number)
-        latest, settled = chain.averaging[:2]
-        step_size = jnp.exp(jnp.where(block.adapting, latest, settled))
-        jumps = len(frames.centres) > 1
-        key, jump_key = jax.random.split(key) if jumps else (key, key)
-        state, info = nuts_transition(problem, frames, key, chain.state, step_size)
-        if jumps:
-            state = jump_transition(problem, frames, jump_key, state)
-        averaged = average(block.target_acceptance - info.acceptance, chain.averaging)
-        averaged = optax.tree.where(block.adapting & (number > 0), averaged, chain.averaging)
-        record = Trace(state.label, frames.to_white(state.label, state.x), info)
-        return _Chain(chain.key, state, averaged), record
+    def run(key: jax.Array, chain: Chain) -> tuple[Chain, Trace]:
+        key, x = jax.random.wrap_key_data(key, impl="threefry2x32"), chain.state.x
 
-    def run(chain: _Chain) -> tuple[_Chain, Trace]:
-        state = chain.state
-        row = Trace(
-            state.label, state.x, Info(state.energy, jnp.array(False), state.label, state.x)
-        )
-        empty = jax.tree.map(lambda part: jnp.zeros((_BLOCK, *part.shape), part.dtype), row)
+        def transition(number: Any, loop: Any) -> Any:
+            chain, tally, failed_label = loop
+            step_key = jax.random.fold_in(key, block.first + number)
+            moved, info = advance(problem, frames, kernel, step_key, chain, block.adapting)
+            failed = ~jnp.isnan(info.failed_at[0])
+            sums = map(jnp.add, tally, (*info[:3], failed))
+            tally = Tally(*sums, jnp.where(failed, info.failed_at, tally.failed_at))  # type: ignore
+            return moved, tally, jnp.where(failed, chain.label, failed_label)
 
-        def step(i: Any, loop: Any) -> Any:
-            chain, record = transition(block.first + i, loop[0])
-            return chain, jax.tree.map(lambda rows, row: rows.at[i].set(row), loop[1], record)
+        def record(i: Any, loop: Any) -> Any:
+            inner, labels, points = loop
+            inner = jax.lax.fori_loop(i * block.thin, (i + 1) * block.thin, transition, inner)
+            label, x = inner[0].label, inner[0].state.x
+            return inner, labels.at[i].set(label), points.at[i].set(frames.to_white(label, x))
 
-        return jax.lax.fori_loop(0, block.count, step, (chain, empty))
+        length, none = _block_length(len(x)), jnp.zeros((), int)
+        inner = chain, Tally(jnp.zeros((), float), none, none, none, jnp.nan * x), chain.label
+        empty = jnp.zeros(length, chain.label.dtype), jnp.zeros((length, len(x)))
+        (chain, tally, label), *records = jax.lax.fori_loop(0, block.count, record, (inner, *empty))
+        tally = tally._replace(failed_at=frames.to_white(label, tally.failed_at))
+        return chain, Trace(records[0], records[1], tally)
 
-    if len(chains.key) > 1:
-        return jax.vmap(run)(chains)
-    return jax.tree.map(lambda part: part[None], run(jax.tree.map(lambda part: part[0], chains)))
+    if len(rows[0]) > 1:
+        return jax.vmap(run)(*rows)
+    return jax.tree.map(lambda part: part[None], run(*jax.tree.map(lambda part: part[0], rows)))

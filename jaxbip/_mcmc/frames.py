@@ -1,5 +1,6 @@
 """Affine coordinates around each mode, in which the posterior is nearly white."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,51 +8,60 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._model.problem import InverseProblem
+from .._optimise.roots import DenseRoot, Root, stacked
 
 
 class Frames(NamedTuple):
-    """A chain at (label, x) is at the white point centres[label] + factors[label] @ x."""
+    """A chain at (label, x) is at the white point centres[label] + roots[label] x."""
 
     centres: Any
-    factors: Any
-    inverses: Any
-    log_volumes: Any
+    roots: Root  # stacked along a first axis
     log_shares: Any
 
     @classmethod
-    def around(cls, centres: np.ndarray, factors: np.ndarray, log_shares: np.ndarray) -> "Frames":
-        return cls(
-            centres, factors, np.linalg.inv(factors), np.linalg.slogdet(factors)[1], log_shares
-        )
+    def around(cls, centres: Any, roots: Sequence[Root], log_shares: Any) -> "Frames":
+        return cls(np.array(centres), stacked(roots), np.asarray(log_shares, float))
 
-    def to_white(self, label: Any, x: jax.Array) -> jax.Array:
-        index = label if len(self.centres) > 1 else 0
-        return self.centres[index] + jnp.matmul(self.factors[index], x, precision="highest")
+    def root(self, label: Any) -> Root:
+        return jax.tree.map(lambda leaf: leaf[label if len(leaf) > 1 else 0], self.roots)
+
+    def to_white(self, label: Any, x: Any) -> Any:
+        return self.centres[label if len(self.centres) > 1 else 0] + self.root(label).times(x)
+
+    def to_local(self, label: Any, w: Any) -> Any:
+        return self.root(label).solve(w - self.centres[label])
+
+    def claims(self, w: jax.Array) -> jax.Array:
+        """The log responsibility of each frame for w, in a mixture of their Gaussians."""
+        local = jax.vmap(lambda root, centre: root.solve(w - centre))(self.roots, self.centres)
+        return jax.nn.log_softmax(self.log_shares - self.roots.log_det - jnp.sum(local**2, 1) / 2)
 
     def energy(self, problem: InverseProblem, label: Any, x: jax.Array) -> jax.Array:
         """-log density of (label, x), under which the white point follows the posterior.
 
-        Given the point, the label follows the responsibilities of a Gaussian mixture.
+        Given the point, the label follows the `claims`.
         """
         w = self.to_white(label, x)
         energy = -problem.white_log_density(w)
         if len(self.centres) == 1:
             return energy
-        local = jnp.einsum("kij,kj->ki", self.inverses, w - self.centres, precision="highest")
-        claims = self.log_shares - self.log_volumes - 0.5 * jnp.sum(local**2, axis=1)
-        labelling = jax.nn.log_softmax(claims)[label] + self.log_volumes[label]
+        labelling = self.claims(w)[label] + self.roots.log_det[label]
         return energy - jnp.where(jnp.isfinite(energy), labelling, 0)
 
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.roots, DenseRoot)
+
     def refitted(self, labels: np.ndarray, points: np.ndarray) -> "Frames":
-        """Frames moved to the mean and covariance of warm-up draws."""
-        centres, factors = self.centres.copy(), self.factors.copy()
-        for label in range(len(centres)):
+        """Dense frames moved to the mean and covariance of draws."""
+        centres, roots = self.centres.copy(), [self.root(k) for k in range(len(self.centres))]
+        for label, root in enumerate(roots):
             members = points[labels == label]
-            local = (members - centres[label]) @ self.inverses[label].T
+            local = self.to_local(label, members)
             if len(np.unique(local[:, 0])) >= 20:
                 centres[label] = members.mean(axis=0)
-                factors[label] = factors[label] @ _shrunk_root(local)
-        return Frames.around(centres, factors, self.log_shares)
+                roots[label] = DenseRoot(root.as_matrix() @ _shrunk_root(local))
+        return Frames.around(centres, roots, self.log_shares)
 
 
 def _shrunk_root(draws: np.ndarray) -> np.ndarray:

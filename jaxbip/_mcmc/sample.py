@@ -6,103 +6,151 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._batch.memory import require_memory
 from .._batch.workers import meanwhile, progress_bar
-from .._core.inputs import as_count, as_key, as_number, check_choice, host_generator
+from .._core.inputs import as_count, as_key, host_generator
+from .._forward.linear import is_linear_gaussian
 from .._model.effort import with_enough_steps
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.marginal import MarginalLikelihood
 from .._model.problem import InverseProblem, check_problem
-from .._optimise.descent import Landscape
+from .._optimise.descent import FEW_UNKNOWNS, Landscape
+from .._optimise.reference import check_reference
 from .._optimise.search import Survey, check_searchable, survey
-from .driver import Trace, compile_chains, run_chains
-from .frames import Frames
+from .driver import Chains, Tally, compile_chains
+from .exact import exact_draws
+from .kernel import Kernel
+from .methods import as_kernel, default_method, frames_and_starts
+from .recorder import Recorder
 from .samples import Samples
+from .smc import SMC, run_smc
 
-_SMALLEST_SHARE = 1e-5
 _POTENTIAL_ERROR = 1e-3  # as a standard deviation; the Hellinger distance is 0.35 times it
-_CHECKED_DRAWS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    name: str
+    key: Any
+    chains: int
+    warmup: int
+    draws: int
+    thin: int
+    recorder: Recorder
+    progress: bool | None
 
 
 def sample(
     problem: InverseProblem,
     *,
     key: Any,
-    method: str = "nuts",
+    method: Any = "auto",
     chains: int = 4,
     warmup: int = 400,
     draws: int = 2000,
-    target_acceptance: float = 0.9,
+    thin: int = 1,
+    keep: Any = None,
+    target_acceptance: float | None = None,
     progress: bool | None = None,
 ) -> Samples:
-    """Draw from the posterior with NumPyro's NUTS. `warmup` and `draws` count per chain.
+    """Draw from the posterior. `warmup` and `draws` count per chain.
 
-    Chains start near the modes and move in coordinates whitened by the Laplace approximation,
-    which warm-up refits. Where several modes carry mass, a Metropolis jump between them follows
-    each trajectory.
+    Chains start near the modes. An ODE is solved at the loosest tolerance that changes Phi by a
+    standard deviation under 1e-3, which is checked again on the draws.
 
-    An ODE is solved at the loosest tolerance that changes Phi by a standard deviation under
-    1e-3. That is checked again on the draws.
+    Args:
+        method: "auto" is "exact" for a linear-Gaussian problem, "nuts" for up to 256 unknowns,
+            and otherwise "laplace-hmc". Also "pcn", "elliptical-slice", "mala" and "hmc", each
+            with or without the prefix "laplace-"; "smc"; or an object from `jaxbip.kernels`.
+        thin: transitions for each draw.
+        keep: a dict of functions of u to store in place of u. The mean and variance of u are
+            kept in any case.
     """
     check_problem(problem)
-    check_choice(method, "method", ["nuts"])
-    key = as_key(key)
+    check_searchable(problem, dense=False)
+    if isinstance(method, str):
+        method = {"auto": default_method(problem), "smc": SMC()}.get(method, method)
+    name = method if isinstance(method, str) else type(method).__name__
+    moves = method.kernel if isinstance(method, SMC) else "nuts" if name == "exact" else method
+    kernel = as_kernel(moves, target_acceptance, ("auto", "exact", "smc"))
     chains, draws = as_count(chains, "chains"), as_count(draws, "draws", minimum=4)
-    warmup = as_count(warmup, "warmup", minimum=0)
-    if not 0 < as_number(target_acceptance, "target_acceptance") < 1:
-        raise ValueError(f"target_acceptance must lie between 0 and 1, got {target_acceptance}")
-    require_memory(4 * chains * draws * problem.prior.dimension, f"{chains} x {draws} draws")
-    check_searchable(problem)
-    with meanwhile(lambda: compile_chains(problem, chains)):
+    counts = chains, as_count(warmup, "warmup", minimum=0), draws, as_count(thin, "thin")
+    job = _Job(name, as_key(key), *counts, Recorder(problem.prior, keep, chains, draws), progress)
+    if name == "exact":
+        return _by_exact_draws(problem, job)
+    if isinstance(method, SMC):
+        return with_enough_steps(lambda p: _by_tempering(p, kernel, method.moves, job), problem)
+    dense = kernel.preconditioned and problem.prior.dimension <= FEW_UNKNOWNS
+    with meanwhile(lambda: compile_chains(problem, kernel, chains) if dense else None):
         found = survey(problem)
-    shares = found.shares[found.shares > _SMALLEST_SHARE]
-    modes = found.modes[: len(shares)]
-    frames = Frames.around(
-        np.array([mode.point for mode in modes]),
-        np.array([mode.spread.as_matrix() for mode in modes]),
-        np.log(shares),
+    return with_enough_steps(lambda p: _by_chains(p, found, kernel, job), found.problem)
+
+
+def _by_exact_draws(problem: InverseProblem, job: _Job) -> Samples:
+    if not is_linear_gaussian(problem):
+        raise ValueError(
+            "method='exact' needs a Linear model, a Gaussian prior and fixed GaussianNoise"
+        )
+    found = survey(problem)
+    job.recorder.start(found.modes[0].spread)
+    with progress_bar(job.draws, "sampling", job.progress) as bar:
+        for points in exact_draws(found, job.chains, job.draws, host_generator(job.key)):
+            job.recorder.add(points)
+            bar.update(points.shape[1])
+    return job.recorder.samples(job.name)
+
+
+def _by_tempering(problem: InverseProblem, kernel: Kernel, moves: int, job: _Job) -> Samples:
+    shape, generator = (job.chains, job.draws), host_generator(job.key)
+    with progress_bar(100, "tempering", job.progress) as bar:
+        summary = run_smc(problem, kernel, moves, shape, generator, bar)._asdict()
+    job.recorder.start(None)
+    job.recorder.add(summary.pop("points"))
+    spots = job.recorder.spot_checks
+    check_reference(Landscape(problem, np.ones(problem.prior.dimension)), spots[:4])
+    _check_marginal(problem, spots)
+    return job.recorder.samples(job.name, **summary)
+
+
+def _by_chains(problem: InverseProblem, found: Survey, kernel: Kernel, job: _Job) -> Samples:
+    generator, recorder = host_generator(job.key), job.recorder
+    landscape = dataclasses.replace(found.landscape, problem=problem)
+    frames, labels, starts = frames_and_starts(found, landscape, kernel, job.chains, generator)
+    probes = np.vstack([mode.draws(generator, 32) for mode in found.modes[:8]])
+    transitions = job.draws * job.thin
+    for factor in _loosenings(problem):
+        if _potential_error(landscape, factor, probes) > _POTENTIAL_ERROR:
+            continue
+        loose, tallies = landscape.with_tolerance(factor), []
+        recorder.start(found.modes[0].spread)
+        with progress_bar(job.chains * (job.warmup + transitions), "sampling", job.progress) as bar:
+            chains = Chains(loose.problem, frames, kernel, labels, starts, generator)
+            chains.warm_up(job.warmup, bar)
+            for trace in chains.run(job.draws, job.thin, bar):
+                recorder.add(trace.points)
+                tallies.append(_without_idle_rows(trace.tally))
+        if _potential_error(landscape, factor, recorder.spot_checks) <= 3 * _POTENTIAL_ERROR:
+            break
+    tally = jax.tree.map(lambda *parts: np.concatenate(parts), *tallies)
+    if len(tally.failed_at):
+        # Each block's last failure stands for all of its failures.
+        unsolved = tally.failures[tally.failures > 0] @ np.isnan(
+            loose.evaluate(tally.failed_at).energy
+        )
+        if unsolved > 1e-3 * job.chains * transitions:
+            raise OutOfSteps(f"on about {unsolved} of the sampler's transitions")
+    _check_marginal(loose.problem, recorder.spot_checks)
+    return recorder.samples(
+        job.name,
+        acceptance=tally.acceptance.reshape(-1, job.chains).sum(axis=0) / transitions,
+        step_size=chains.step_size,
+        divergences=int(tally.divergences.sum()),
+        failures=int(tally.failures.sum()),
+        evaluations=int(tally.evaluations.sum()),
     )
 
-    def attempt(problem: InverseProblem) -> Samples:
-        generator = host_generator(key)
-        landscape = dataclasses.replace(found.landscape, problem=problem)
-        labels = generator.choice(len(modes), chains, p=shares / shares.sum())
-        starts = _starts(found, landscape, labels, generator)
-        probes = np.vstack([mode.draws(generator, 32) for mode in modes])
-        for factor in _loosenings(problem):
-            if _potential_error(landscape, factor, probes) > _POTENTIAL_ERROR:
-                continue
-            loose = landscape.with_tolerance(factor)
-            with progress_bar(chains * (warmup + draws), "sampling", progress) as bar:
-                trace = run_chains(
-                    loose.problem,
-                    frames,
-                    labels,
-                    starts,
-                    generator,
-                    warmup,
-                    draws,
-                    target_acceptance,
-                    bar,
-                )
-            if _potential_error(landscape, factor, _thinned(trace)) <= 3 * _POTENTIAL_ERROR:
-                break
-        return _checked(loose, trace)
 
-    return with_enough_steps(attempt, found.problem)
-
-
-def _starts(found: Survey, landscape: Landscape, labels: np.ndarray, generator: Any) -> np.ndarray:
-    """A Laplace draw for each chain, pulled towards its mode while its density is implausible."""
-    modes = [found.modes[label] for label in labels]
-    centres, energies = np.array([m.point for m in modes]), np.array([m.energy for m in modes])
-    starts = np.vstack([mode.draws(generator, 1) for mode in modes])
-    for _ in range(30):
-        plausible = landscape.evaluate(starts).energy < energies + 10 + starts.shape[1]
-        if plausible.all():
-            return starts
-        starts = np.where(plausible[:, None], starts, (starts + centres) / 2)
-    return centres
+def _without_idle_rows(tally: Tally) -> Tally:
+    return tally._replace(failed_at=tally.failed_at[tally.failures > 0])
 
 
 def _loosenings(problem: InverseProblem) -> list[float]:
@@ -123,22 +171,8 @@ def _potential_error(landscape: Landscape, factor: float, points: np.ndarray) ->
     return float(np.std(loose[finite] - exact[finite]))
 
 
-def _thinned(trace: Trace) -> np.ndarray:
-    points = trace.points.reshape(-1, trace.points.shape[-1])
-    return points[np.linspace(0, len(points) - 1, _CHECKED_DRAWS).astype(int)]
-
-
-def _checked(landscape: Landscape, trace: Trace) -> Samples:
-    problem, (chains, draws, size) = landscape.problem, trace.points.shape
-    failed_at = trace.info.failed_at[np.isfinite(trace.info.failed_at).all(axis=-1)]
-    if len(failed_at):
-        unsolved = int(np.isnan(landscape.evaluate(failed_at).energy).sum())
-        if unsolved > 1e-3 * chains * draws:
-            raise OutOfSteps(f"on {unsolved} of the sampler's trajectories")
+def _check_marginal(problem: InverseProblem, points: np.ndarray) -> None:
     if isinstance(problem.likelihood, MarginalLikelihood):
-        sums = problem.likelihood.sums(problem.prior.to_u_rows(_thinned(trace)))
-        sums.require_enough(np.ones(_CHECKED_DRAWS))
-    u = problem.prior.to_u_rows(trace.points.reshape(-1, size))
-    u = jax.tree.map(lambda rows: rows.reshape(chains, draws, *rows.shape[1:]), u)
-    divergences, gradients = int(trace.info.diverging.sum()), int(trace.info.gradients.sum())
-    return Samples(problem.prior.named(u), trace.points, divergences, len(failed_at), gradients)
+        problem.likelihood.sums(problem.prior.to_u_rows(points)).require_enough(
+            np.ones(len(points))
+        )

@@ -5,9 +5,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._batch.engine import map_rows
 from .._core.functions import Function, as_unknown
-from .._core.inputs import PyTree
+from .._core.inputs import PyTree, on_device
 from .._core.module import Module, replaced
 
 
@@ -31,9 +33,19 @@ class ForwardModel(Module):
     def __call__(self, u: PyTree) -> jax.Array:
         return self.solve(as_unknown(u))[0]
 
+    def map(self, points: PyTree) -> jax.Array:
+        """G at values of u along a first axis, in chunks on all cores."""
+        rows = jax.tree.map(np.asarray, as_unknown(points))
+        frozen = self.frozen(jax.tree.map(lambda leaf: on_device(leaf[0]), rows))
+        return jax.tree.map(on_device, map_rows(_prediction, frozen, rows))
+
     def frozen(self, u: PyTree) -> Self:
         """The model with its functions frozen for unknowns shaped like u; see `Function.frozen`."""
         return self
+
+
+def _prediction(model: ForwardModel, u: PyTree) -> jax.Array:
+    return model.solve(u)[0]
 
 
 class AdaptiveModel(ForwardModel):

@@ -98,6 +98,16 @@ class GaussianObservations(Observations):
     def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
         return 0.5 * jnp.sum(self.whitened_residual(prediction, u) ** 2) + self.log_scale(u)
 
+    def draw(self, key: jax.Array, prediction: jax.Array, u: PyTree) -> jax.Array:
+        """New data, missing entries included."""
+        whitening = _whitening(self.noise, jnp.ones_like(self.observed), u)
+        normals = jax.random.normal(key, prediction.shape)
+        if not whitening.dense:
+            return prediction + normals / whitening.factor
+        lower = self.noise.kind == "cov"
+        noise = jax.scipy.linalg.solve_triangular(whitening.factor, normals.ravel(), lower=lower)
+        return prediction + noise.reshape(prediction.shape)
+
     def log_scale(self, u: PyTree) -> Any:
         """The part of log det Gamma^(1/2) that belongs to Phi."""
         return self._whitening(u).log_scale if self.fixed is None else 0.0

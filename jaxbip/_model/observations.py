@@ -78,6 +78,9 @@ class DistributionObservations(Observations):
     def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
         return self.score(self.values, self.observed, prediction, u)
 
+    def draw(self, key: jax.Array, prediction: jax.Array, u: PyTree) -> jax.Array:
+        return self.noise(prediction, u).sample(key)
+
 
 class _Outline(NamedTuple):
     """What is known of the noise distribution before any value of u."""

@@ -24,8 +24,8 @@ class InverseProblem(Module):
     Give either `forward`, `data` and `noise`, or a bare `potential`.
 
     Args:
-        prior: a continuous NumPyro distribution, or a dict of them; then u is a dict.
-        forward: a JAX function of u, a `Linear` or an `ODE`.
+        prior: a continuous NumPyro distribution or a field, or a dict of them; then u is a dict.
+        forward: a JAX function of u, or a model such as `Linear`, `ODE` or `Darcy`.
         data: shaped like `forward(u)`, or like the noise distribution; NaN where missing.
         noise: a `GaussianNoise`, or a function `(prediction, u) -> NumPyro distribution`.
         potential: Phi as a JAX function of u.
@@ -110,9 +110,7 @@ class InverseProblem(Module):
         """A NumPyro model without arguments. Its sites have the prior's names, or "u"."""
 
         def model() -> PyTree:
-            laws = self.prior.named(self.prior.distributions)
-            sites = {name: numpyro.sample(name, law.to_event()) for name, law in laws.items()}
-            u = sites if isinstance(self.prior.blocks, dict) else sites["u"]
+            u = self.prior.numpyro_sample()
             numpyro.factor("log_likelihood", self.log_likelihood(u))
             return u
 

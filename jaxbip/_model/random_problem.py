@@ -12,7 +12,7 @@ from .._batch.memory import require_memory
 from .._batch.workers import progress_bar
 from .._core.functions import Function
 from .._core.inputs import PyTree, as_count, as_key, is_tracing, on_device
-from .._core.module import Module
+from .._core.module import Module, replaced
 from .law import Law, Points, RandomForward, RandomPotential, Realisations
 from .marginal import marginal_likelihood
 from .problem import InverseProblem, check_problem
@@ -52,6 +52,11 @@ class RandomProblem(Module):
         else:
             self.law = RandomForward(Function(forward, "forward").frozen(u, key))
         jax.eval_shape(lambda u: self.law.likelihood(exact.likelihood, key).potential(u), u)
+
+    @classmethod
+    def of(cls, exact: InverseProblem, law: Law) -> "RandomProblem":
+        """From a `Law`, which separates the noise from its use."""
+        return replaced(object.__new__(cls), exact=exact, law=law)
 
     def draw(self, key: Any) -> InverseProblem:
         """One sample posterior, proportional to exp(-Phi_N) times the prior."""

@@ -67,8 +67,8 @@ def map_estimate(
         found = _pure_search(fixed, key, start, max_steps, starts, optimiser)
     point, energy, converged, failures = found
     if is_traced(problem):
-        u = prior.to_u(attached(problem, jnp.asarray(point)))
-        return MapEstimate(u, problem.log_density(u), converged, failures)
+        w = attached(problem, jnp.asarray(point))
+        return MapEstimate(prior.to_u(w), -energy_of(problem, 1.0, w), converged, failures)
     if is_traced(point):
         return MapEstimate(prior.to_u(point), -energy, converged, failures)
     u = prior.to_u_compiled(np.asarray(point))

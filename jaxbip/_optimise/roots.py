@@ -1,13 +1,14 @@
 """Square roots F of covariances F F'. Their methods act on the last axis, on host or device."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._batch.memory import require_memory
-from .._core.module import Module
+from .._core.module import Module, replaced
 
 
 class Root(Module):
@@ -71,10 +72,16 @@ class LowRankRoot(Root):
 
     def __init__(self, spread: Any, axes: Any, eigenvalues: Any, trace: float, norm: float):
         self.spread, self.axes, self.eigenvalues = spread, axes, eigenvalues
-        self.neglected_trace, self.neglected_norm = np.asarray(trace), np.asarray(norm)
+        self.neglected_trace, self.neglected_norm = np.float64(trace), np.float64(norm)
         self.log_det = np.log(spread).sum() - np.log1p(eigenvalues).sum() / 2
 
+    @classmethod
+    def diagonal(cls, spread: np.ndarray) -> "LowRankRoot":
+        return cls(spread, np.zeros((0, len(spread))), np.zeros(0), 0, 0)
+
     def _power(self, x: Any, exponent: float) -> Any:
+        if not len(self.eigenvalues):
+            return x
         gains = (1 + self.eigenvalues) ** exponent - 1
         return x + _product(_product(x, self.axes.T) * gains, self.axes)
 
@@ -89,6 +96,18 @@ class LowRankRoot(Root):
 
     def informed(self) -> Any:
         return self.spread * self.axes / (1 + self.eigenvalues[:, None]) ** 0.5
+
+
+def stacked(roots: Sequence[Any]) -> Root:
+    """Roots of one class as one, whose arrays have a first axis."""
+    if isinstance(roots[0], LowRankRoot):
+        rank = max(len(root.eigenvalues) for root in roots)
+        gaps = [(0, rank - len(root.eigenvalues)) for root in roots]
+        roots = [
+            replaced(r, axes=np.pad(r.axes, (gap, (0, 0))), eigenvalues=np.pad(r.eigenvalues, gap))
+            for r, gap in zip(roots, gaps)
+        ]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *roots)
 
 
 def _product(a: Any, b: Any) -> Any:

@@ -111,7 +111,7 @@ def sampled_forecast(law: SketchLaw, found: Survey) -> Forecast:
             terms = near.variance / (1 + (np.maximum(excess, 0) / NEGLIGIBLE_ENERGY) ** 2)
         constant += share * np.sum(terms[np.isfinite(terms)]) / (8 * count)
 
-    # A scout stands for its share of the prior, and another point for a basin wider than the mode's.
+    # A scout stands for its share of the prior, and any other point for a wide basin.
     scouts = at(found.scouts[np.argsort(found.scout_energies)[:_REMOTE_POINTS]])
     log_evidence = main.log_mass + size * math.log(2 * math.pi) / 2
     scout_leads = scouts.potential + log_evidence + math.log(len(found.scouts))

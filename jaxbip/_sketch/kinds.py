@@ -16,6 +16,7 @@ import scipy.fft
 
 from .._core.inputs import PyTree, epsilon
 from .._core.module import Module
+from .._core.randomness import philox, random_words
 
 _DENSE_BLOCK, _SPARSE_BLOCK, _LONGEST_BLOCK = 2**19, 2**21, 2**20
 _UNROLLED = 8  # gathers in one kernel, so that the sums stay in registers
@@ -61,7 +62,7 @@ class Kind(Module):
 class Gaussian(Kind):
     def draw(self, key: jax.Array, length: int) -> jax.Array:
         # Apart, the generator and the inverse error function each vectorise.
-        uniform = jax.random.uniform(_philox(key), (self.size * length,), float, epsilon() - 1, 1)
+        uniform = jax.random.uniform(philox(key), (self.size * length,), float, epsilon() - 1, 1)
         normals = math.sqrt(2) * jax.lax.erf_inv(jax.lax.optimization_barrier(uniform))
         return normals.reshape(self.size, length)
 
@@ -79,7 +80,7 @@ class Rademacher(Kind):
     """A bit for each entry."""
 
     def draw(self, key: jax.Array, length: int) -> jax.Array:
-        return _words(key, (self.size, math.ceil(length / 32)))
+        return random_words(key, (self.size, math.ceil(length / 32)))
 
     def apply(self, block: jax.Array, x: jax.Array) -> jax.Array:
         signs = _unpacked_signs(block, len(x))
@@ -107,7 +108,7 @@ class Sparse(Kind):
         return _UNROLLED * math.ceil(min(length, bernstein) / _UNROLLED)
 
     def draw(self, key: jax.Array, length: int) -> jax.Array:
-        words = _words(key, (self._capacity(length) // _UNROLLED, _UNROLLED, self.size))
+        words = random_words(key, (self._capacity(length) // _UNROLLED, _UNROLLED, self.size))
         zeros = jnp.minimum(_log_uniform(words) / math.log1p(-self.density), length)
         gaps = jax.lax.optimization_barrier(zeros.astype(jnp.int32) + 1)
         # Two short cumulative sums are several times faster than a long one.
@@ -186,7 +187,7 @@ class Transform(Kind):
     def draw(self, key: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
         sign_key, frequency_key = jax.random.split(key)
         frequencies = jax.random.randint(frequency_key, (self.size,), 0, _fast(length), jnp.int32)
-        return _words(sign_key, (math.ceil(length / 32),)), frequencies
+        return random_words(sign_key, (math.ceil(length / 32),)), frequencies
 
     def apply(self, block: tuple[jax.Array, jax.Array], x: jax.Array) -> jax.Array:
         (words, frequencies), length = block, _fast(len(x))
@@ -239,16 +240,6 @@ class Subsample(Kind):
     @property
     def work(self) -> float:
         return 0
-
-
-def _philox(key: jax.Array) -> jax.Array:
-    """On a CPU this generator takes half the time of the default one."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-
-
-def _words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    flat = jax.random.bits(_philox(key), (math.prod(shape),), jnp.uint32)
-    return jax.lax.optimization_barrier(flat).reshape(shape)
 
 
 def _log_uniform(words: jax.Array) -> jax.Array:

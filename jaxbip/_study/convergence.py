@@ -11,11 +11,12 @@ from .._batch.memory import require_memory
 from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, as_vector, child_key, host_generator
 from .._distance.density import density_at
-from .._distance.pair import same_prior
 from .._model.effort import with_enough_steps
+from .._model.prior import same_prior
 from .._model.problem import InverseProblem, check_problem
 from .._model.random_problem import RandomProblem
 from .._optimise.search import check_searchable, survey
+from .deterministic import deterministic_study
 from .level import measure_level
 from .map_errors import measure_map_errors
 from .reference import Reference
@@ -24,7 +25,7 @@ from .results import Curve, Study
 
 def convergence_study(
     problem: InverseProblem,
-    approximate: Callable[[int], RandomProblem],
+    approximate: Callable[[int], RandomProblem | InverseProblem],
     sizes: Any,
     *,
     key: Any,
@@ -40,7 +41,8 @@ def convergence_study(
     removed. Standard errors cover both the realisations and the integration points.
 
     Args:
-        approximate: from a size N to a `RandomProblem` with the same prior.
+        approximate: from a size N to a `RandomProblem` with the same prior; or to an
+            `InverseProblem`, whose fields may lie on another grid. Then both curves are the same.
         sizes: distinct whole numbers; the results keep their order.
         realisations: per size, in antithetic pairs where the law has them.
         points: the least number of integration points; by default 1024.
@@ -57,10 +59,15 @@ def convergence_study(
         raise ValueError(
             f"approximate must be a function of the size, got {type(approximate).__name__}"
         )
-    check_searchable(problem)
+    check_searchable(problem, dense=False)
     with meanwhile(lambda: density_at(problem, np.zeros((1, problem.prior.dimension)))):
         randoms = [_checked(problem, approximate(int(size)), size) for size in sizes]
         found = survey(problem)
+    fixed = [isinstance(each, InverseProblem) for each in randoms]
+    if any(fixed):
+        if not all(fixed) or map_errors:
+            raise ValueError("map_errors and mixed families need a RandomProblem at every size")
+        return deterministic_study(problem, randoms, sizes, key, progress)
     laws = [random.law for random in randoms]
 
     def stream(size: int, purpose: int) -> np.random.Generator:
@@ -100,10 +107,13 @@ def convergence_study(
     )
 
 
-def _checked(problem: InverseProblem, random: Any, size: int) -> RandomProblem:
+def _checked(problem: InverseProblem, random: Any, size: int) -> Any:
+    if isinstance(random, InverseProblem):
+        return random
     if not isinstance(random, RandomProblem):
         raise ValueError(
-            f"approximate({size}) must return a RandomProblem, got {type(random).__name__}"
+            f"approximate({size}) must return a RandomProblem or an InverseProblem, "
+            f"got {type(random).__name__}"
         )
     if not same_prior(problem.prior, random.exact.prior):
         raise ValueError(f"approximate({size}) must have the same prior as problem, got another")

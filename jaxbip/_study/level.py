@@ -68,7 +68,9 @@ def measure_level(
         rule = reference.rule_from(wide, 2 * len(rule.points), generator, "importance")
     result = _evaluate(rule, realisations, count, bar)
     for _ in range(_WIDENINGS):
-        if result.covered or exact is None or wide is None or np.isinf(result.log_pooled).all():
+        if result.covered or exact is None or wide is None or not wide.is_dense:
+            break
+        if np.isinf(result.log_pooled).all():
             break
         wide = wide.refitted(rule.points, result.log_pooled)
         size = min(2 * len(rule.points), 8 * len(reference.rule.points))

@@ -66,6 +66,7 @@ class Study:
     Attributes:
         sample: sqrt(E d^2) between the exact posterior and a sample posterior.
         marginal: d between the exact and the marginal posterior.
+        realisations: zero for a deterministic family, whose two curves are the same.
         failures: at each size, the evaluations of Phi_N that failed.
         evaluations: at each size, all evaluations of Phi_N behind the result.
         methods: at each size, where the integration points came from.
@@ -78,7 +79,7 @@ class Study:
     marginal: Curve
     realisations: int
     failures: np.ndarray
-    evaluations: np.ndarray
+    evaluations: np.ndarray | None
     methods: tuple[str, ...]
     minimiser: Errors | None
     minimum: Errors | None
@@ -93,6 +94,14 @@ class Study:
         def cell(curve: Curve, i: int) -> str:
             return format_distance(curve.distance[i], curve.stderr[i], curve.resolved[i])
 
+        if self.evaluations is None:
+            rows = [
+                [str(n), cell(self.sample, i), str(self.failures[i])]
+                for i, n in enumerate(self.sizes)
+            ]
+            table = format_table(["N", "distance", "failed solves"], rows)
+            title = "Hellinger distance from the exact posterior"
+            return f"{title}\n{table}\nrate  {self.sample.describe_rate()}"
         rows = [
             [
                 str(size),

@@ -16,10 +16,10 @@ def convergence(study: Any, ax: Any = None) -> Any:
         xlabel="size N",
         ylabel="Hellinger distance from the exact posterior",
     )
-    handles = [
-        *_draw_curve(ax, study.sample, "sample (RMS)", "#0b4f8a", "o", "--"),
-        *_draw_curve(ax, study.marginal, "marginal", "#e08214", "s", ":"),
-    ]
+    name = "sample (RMS)" if study.realisations else "distance"
+    handles = _draw_curve(ax, study.sample, name, "#0b4f8a", "o", "--")
+    if study.realisations:
+        handles += _draw_curve(ax, study.marginal, "marginal", "#e08214", "s", ":")
     ax.set_xticks(study.sizes, [str(size) for size in study.sizes])
     ax.set_xticks([], minor=True)
     ax.grid(alpha=0.25)

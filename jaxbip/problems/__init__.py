@@ -1,5 +1,7 @@
 """Ready-made problems. Each has seeded synthetic data, which `data=...` replaces."""
 
+from ._aristoff_bangerth import aristoff_bangerth
+from ._darcy import darcy_2d
 from ._deconvolution import deconvolution_1d, deconvolution_2d
 from ._fitzhugh_nagumo import fitzhugh_nagumo
 from ._linear_gaussian import linear_gaussian, linear_gaussian_posterior
@@ -9,6 +11,8 @@ from ._nonlinear_fit import nonlinear_fit
 from ._sir import sir
 
 __all__ = [
+    "aristoff_bangerth",
+    "darcy_2d",
     "deconvolution_1d",
     "deconvolution_2d",
     "fitzhugh_nagumo",

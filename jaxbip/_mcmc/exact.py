@@ -1,0 +1,57 @@
+"""Independent draws of a linear-Gaussian posterior, at any size."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import map_rows
+from .._core.derivatives import linearised
+from .._core.inputs import child_key, epsilon
+from .._optimise.gauss_newton import conjugate_gradients
+from .._optimise.search import Survey
+
+_MOST_CG_STEPS, _BLOCK_NUMBERS = 5000, 2**23
+
+
+def exact_draws(
+    found: Survey, chains: int, draws: int, generator: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Blocks of white draws, as (chain, draw, dimension).
+
+    Each minimises |r(w) + xi|^2 + |w + eta|^2 for standard normal xi and eta, by conjugate
+    gradients that the Laplace approximation preconditions.
+    """
+    mode = found.modes[0]
+    shared = jax.device_put((found.problem, mode.point, mode.factor, child_key(generator)))
+    most = max(1, _BLOCK_NUMBERS // (chains * len(mode.point)))
+    for first in range(0, draws, most):
+        numbers = np.arange(chains)[:, None] + chains * np.arange(first, min(draws, first + most))
+        points = map_rows(_draw, shared, numbers.ravel())
+        if not np.isfinite(points).all():
+            raise RuntimeError("conjugate gradients did not converge; use method='laplace-hmc'")
+        yield points.reshape(*numbers.shape, -1)
+
+
+def _draw(shared: Any, number: jax.Array) -> jax.Array:
+    problem, mode, root, key = shared
+    prior, size = problem.prior, len(mode)
+    residual, push, pull = linearised(lambda w: problem.likelihood.residual(prior.to_u(w)), mode)
+    normals = jax.random.normal(jax.random.fold_in(key, number), (size + len(residual),))
+
+    def product(x: jax.Array) -> jax.Array:
+        v = root.times(x)
+        return transposed(v + pull(push(v)))
+
+    def transposed(v: jax.Array) -> jax.Array:
+        return jax.linear_transpose(root.times, mode)(v)[0]
+
+    load, goal = (
+        -transposed(mode + normals[:size] + pull(residual + normals[size:])),
+        epsilon() ** 0.75,
+    )
+    with jax.default_matmul_precision("highest"):
+        x, squared = conjugate_gradients(product, load, goal, _MOST_CG_STEPS)
+    return jnp.where(squared <= goal, mode + root.times(x), jnp.nan)

@@ -1,0 +1,83 @@
+"""The interface of a Markov kernel."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.inputs import as_number, as_positive
+from .._core.module import Module
+
+Energy = Callable[[jax.Array], jax.Array]
+UNSEEN = 1e30
+
+
+class State(NamedTuple):
+    """A position, -log density there, and its gradient if the kernel uses one."""
+
+    x: Any
+    energy: Any
+    gradient: Any
+
+
+class Info(NamedTuple):
+    acceptance: Any
+    diverging: Any
+    evaluations: Any
+    failed_at: Any  # the position at which the model failed, or NaN
+
+
+class Kernel(Module):
+    """A pure transition that leaves exp(-energy) invariant, and suits one that is near N(0, I).
+
+    Args:
+        preconditioned: move in coordinates whitened by the Laplace approximation, rather than
+            by the prior.
+        step_size: a fixed step; by default it adapts during warm-up.
+        target_acceptance: what the adaptation aims for.
+    """
+
+    preconditioned: bool = eqx.field(static=True)
+    step_size: float | None = eqx.field(static=True)
+    target_acceptance: float = eqx.field(static=True)
+
+    def __init__(
+        self, *, preconditioned: bool = False, step_size: Any = None, target_acceptance: Any = None
+    ):
+        target = self.usual_acceptance if target_acceptance is None else target_acceptance
+        if not 0 < as_number(target, "target_acceptance") < 1:
+            raise ValueError(f"target_acceptance must lie between 0 and 1, got {target}")
+        self.preconditioned, self.target_acceptance = bool(preconditioned), float(target)
+        self.step_size = None if step_size is None else float(as_positive(step_size, "step_size"))
+
+    @property
+    @abc.abstractmethod
+    def usual_acceptance(self) -> float: ...
+
+    @property
+    def uses_gradient(self) -> bool:
+        return True
+
+    @property
+    def longest_step(self) -> float:
+        return jnp.inf
+
+    def first_step(self, dimension: int) -> float:
+        return 0.5
+
+    def init(self, energy: Energy, x: jax.Array) -> State:
+        if self.uses_gradient:
+            return State(x, *jax.value_and_grad(energy)(x))
+        return State(x, energy(x), None)
+
+    def unseen(self, x: Any) -> State:
+        """A state that a transition of step zero turns into `init`'s, sparing a compilation."""
+        return State(x, x[..., 0] * 0 + UNSEEN, x * 0 if self.uses_gradient else None)
+
+    @abc.abstractmethod
+    def transition(
+        self, energy: Energy, key: jax.Array, state: State, step_size: Any
+    ) -> tuple[State, Info]: ...

@@ -1,0 +1,73 @@
+"""The samplers by name, and where their chains start."""
+
+from typing import Any
+
+import numpy as np
+
+from .._core.inputs import check_choice
+from .._core.module import replaced
+from .._forward.linear import is_linear_gaussian
+from .._model.problem import InverseProblem
+from .._optimise.descent import FEW_UNKNOWNS, Landscape
+from .._optimise.roots import LowRankRoot
+from .._optimise.search import Survey
+from .frames import Frames
+from .function_space import HMC, MALA, PCN, EllipticalSlice
+from .kernel import Kernel
+from .nuts import NUTS
+
+_ROTATING = {"pcn": PCN, "elliptical-slice": EllipticalSlice, "mala": MALA, "hmc": HMC}
+KERNELS = ["nuts", *_ROTATING, *(f"laplace-{name}" for name in _ROTATING)]
+_SMALLEST_SHARE, _RIVAL_SHARE = 1e-5, 1e-3
+
+
+def default_method(problem: InverseProblem, exact: bool = True) -> str:
+    if exact and is_linear_gaussian(problem):
+        return "exact"
+    return "nuts" if problem.prior.dimension <= FEW_UNKNOWNS else "laplace-hmc"
+
+
+def as_kernel(method: Any, target_acceptance: Any = None, others: tuple[str, ...] = ()) -> Kernel:
+    if isinstance(method, Kernel):
+        if target_acceptance is None:
+            return method
+        checked = PCN(target_acceptance=target_acceptance).target_acceptance
+        return replaced(method, target_acceptance=checked)
+    check_choice(method, "method, unless a kernel,", [*others, *KERNELS])
+    kind = NUTS if method == "nuts" else _ROTATING[method.removeprefix("laplace-")]
+    return kind(preconditioned=method not in _ROTATING, target_acceptance=target_acceptance)
+
+
+def prior_frames(found: Survey) -> Frames:
+    """The identity for a white prior; otherwise its median and spread."""
+    centre = np.where(found.problem.prior.white_mask, 0, np.median(found.scouts, axis=0))
+    return Frames.around([centre], [LowRankRoot.diagonal(found.landscape.scale)], [0])
+
+
+def frames_and_starts(
+    found: Survey, landscape: Landscape, kernel: Kernel, count: int, generator: np.random.Generator
+) -> tuple[Frames, np.ndarray, np.ndarray]:
+    """The frames, and the label and white point of each chain."""
+    shares = found.shares[found.shares > _SMALLEST_SHARE]
+    modes = found.modes[: len(shares)]
+    labels = generator.choice(len(modes), count, p=shares / shares.sum())
+    if kernel.preconditioned:
+        frames = Frames.around([m.point for m in modes], [m.spread for m in modes], np.log(shares))
+        return frames, labels, _starts(found, landscape, labels, generator)
+    # These chains cannot jump. Starting them in different modes lets R-hat see if they are stuck.
+    rivals = min(count, int(np.sum(shares > _RIVAL_SHARE)))
+    labels[:rivals] = np.arange(rivals)
+    return prior_frames(found), 0 * labels, _starts(found, landscape, labels, generator)
+
+
+def _starts(found: Survey, landscape: Landscape, labels: np.ndarray, generator: Any) -> np.ndarray:
+    """A Laplace draw for each chain, pulled towards its mode while its density is implausible."""
+    modes = [found.modes[label] for label in labels]
+    centres, energies = np.array([m.point for m in modes]), np.array([m.energy for m in modes])
+    starts = np.vstack([mode.draws(generator, 1) for mode in modes])
+    for _ in range(30):
+        plausible = landscape.evaluate(starts).energy < energies + 10 + starts.shape[1]
+        if plausible.all():
+            return starts
+        starts = np.where(plausible[:, None], starts, (starts + centres) / 2)
+    return centres

@@ -1,0 +1,47 @@
+"""Posterior predictive draws."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._batch.engine import map_rows
+from .._batch.memory import require_memory
+from .._core.inputs import as_count, as_key, host_generator
+from .._model.likelihood import DataLikelihood
+from .._model.prior import same_prior
+from .._model.problem import InverseProblem, check_problem
+from .samples import Samples
+
+
+def predictive(
+    problem: InverseProblem, samples: Samples, *, key: Any, draws: int = 1000, noise: bool = True
+) -> np.ndarray:
+    """New data, as (draws, *data shape), with values also where the data are missing.
+
+    Each comes from a posterior draw, chosen evenly from `samples`; if those were run with `keep`,
+    from their 256 spot checks. `problem` may have other times or points than the one sampled.
+    Without `noise`, the forward model's outputs are returned.
+    """
+    check_problem(problem)
+    if not isinstance(samples, Samples) or not same_prior(problem.prior, samples.prior):
+        raise ValueError("samples must come from jb.sample, on a problem with the same prior")
+    likelihood = problem.likelihood
+    if type(likelihood) is not DataLikelihood or not hasattr(likelihood.observations, "draw"):
+        raise ValueError("predictive needs a forward model and noise; for a sketch, use its .exact")
+    count, pool = as_count(draws, "draws"), samples.white_draws
+    require_memory(2 * count * (likelihood.size + problem.prior.dimension), f"{count} predictions")
+    pool = samples.spot_checks if pool is None else pool.reshape(-1, pool.shape[-1])
+    chosen = ((np.arange(count) + host_generator(key).random()) * len(pool) / count).astype(int)
+    function = _with_noise if noise else _without_noise
+    return map_rows(function, (problem, as_key(key)), (np.arange(count), pool[chosen]))
+
+
+def _without_noise(shared: Any, row: Any) -> jax.Array:
+    return shared[0].likelihood.predict(shared[0].prior.to_u(row[1]))[0]
+
+
+def _with_noise(shared: Any, row: Any) -> jax.Array:
+    (problem, key), (number, w) = shared, row
+    prediction, u = _without_noise(shared, row), problem.prior.to_u(w)
+    return problem.likelihood.observations.draw(jax.random.fold_in(key, number), prediction, u)

@@ -1,0 +1,171 @@
+"""Tempered sequential Monte Carlo, from the prior to the posterior."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import optimize, special
+
+from .._batch.engine import map_rows
+from .._batch.memory import require_memory
+from .._core.derivatives import guarded
+from .._core.inputs import as_count, child_key
+from .._model.forward import OutOfSteps
+from .._model.marginal import log_sum
+from .._model.problem import InverseProblem, white_potential
+from .._optimise.descent import FEW_UNKNOWNS
+from .._optimise.roots import DenseRoot, LowRankRoot, Root
+from .._optimise.scouts import prior_scale
+from .._optimise.search import survey
+from .chain import first_log_step
+from .kernel import Kernel
+from .methods import as_kernel
+
+_KEPT_SHARE, _FORGOTTEN = 0.6, 0.2
+_FEWEST_MOVES, _MOST_TEMPERATURES = 3, 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class SMC:
+    """Tempered sequential Monte Carlo, as a `method` of `sample`.
+
+    Each of `chains` populations has `draws` particles. A rise in temperature keeps 60% of them
+    effective. `kernel` then moves them until the ranks of their potentials have a correlation
+    under 0.2 with those before, for at most `moves` transitions. A preconditioned kernel uses the
+    particles' covariance, or beyond 256 unknowns, the tempered Laplace approximation.
+    """
+
+    kernel: Any = "laplace-hmc"
+    moves: int = 100
+
+    def __post_init__(self) -> None:
+        as_kernel(self.kernel)
+        as_count(self.moves, "moves")
+
+
+class Populations(NamedTuple):
+    points: np.ndarray  # white, as (population, particle, dimension)
+    log_evidence: float
+    log_evidence_stderr: float
+    failures: int
+    evaluations: int
+
+
+def run_smc(
+    problem: InverseProblem,
+    kernel: Kernel,
+    moves: int,
+    shape: tuple[int, int],
+    generator: np.random.Generator,
+    bar: Any,
+) -> Populations:
+    prior, count = problem.prior, math.prod(shape)
+    if not prior.is_proper:
+        raise ValueError("sequential Monte Carlo starts from the prior, which must be proper")
+    require_memory(4 * count * prior.dimension, f"{count} particles")
+    points = prior.white_draws(generator, count)
+    plain = np.where(prior.white_mask, 0, np.median(points, axis=0)), prior_scale(prior, points)
+    potentials = map_rows(white_potential, problem, points).astype(float)
+    if np.isnan(potentials).mean() > 1e-3:
+        raise OutOfSteps("at some of the draws from the prior")
+    failures, evaluations = int(np.sum(~np.isfinite(potentials))), count
+    log_evidences, beta, log_step = np.zeros(shape[0]), 0.0, first_log_step(kernel, prior.dimension)
+    for _ in range(_MOST_TEMPERATURES):
+        table = np.where(np.isnan(potentials), np.inf, potentials).reshape(shape)
+        if np.isinf(table).all(axis=1).any():
+            raise RuntimeError("the potential is infinite at all of a population's particles")
+        rise = _next_rise(table, 1 - beta)
+        beta = 1.0 if rise == 1 - beta else beta + rise
+        log_evidences += log_sum(-rise * table) - math.log(shape[1])
+        parents = _resampled(special.softmax(-rise * table, axis=1), generator)
+        points, before = points[parents], potentials[parents]
+        frame = jax.device_put(
+            (problem, kernel, beta, *_frame(problem, kernel, beta, points, *plain))
+        )
+        for move in range(1, moves + 1):
+            shared = frame, child_key(generator), np.asarray(math.exp(log_step))
+            points, potentials, info = map_rows(_move, shared, (np.arange(count), points))
+            failures, evaluations = failures + info[1].sum(), evaluations + info[2].sum()
+            if kernel.step_size is None:
+                log_step += 2 * (info[0].mean() - kernel.target_acceptance)
+                log_step = min(log_step, math.log(kernel.longest_step))
+            if move >= _FEWEST_MOVES and _rank_correlation(before, potentials) < _FORGOTTEN:
+                break
+        bar.update(round(100 * beta) - bar.n)
+        if beta == 1:
+            break
+    else:
+        raise RuntimeError(f"tempering reached only {beta:.2g} in {_MOST_TEMPERATURES} steps")
+    evidences = np.exp(log_evidences - log_evidences.max())
+    spread = evidences.std(ddof=1) / evidences.mean() if shape[0] > 1 else math.nan
+    log_evidence = log_evidences.max() + math.log(evidences.mean()) - problem.likelihood.constant
+    summary = float(log_evidence), spread / math.sqrt(shape[0]), int(failures), int(evaluations)
+    return Populations(points.reshape(*shape, -1), *summary)
+
+
+def _next_rise(potentials: np.ndarray, most: float) -> float:
+    finite = potentials[np.isfinite(potentials)]
+    finite = finite - finite.min()
+
+    def surplus(log_rise: float) -> float:
+        weights = np.exp(-math.exp(log_rise) * finite)
+        return weights.mean() ** 2 / np.mean(weights**2) - _KEPT_SHARE
+
+    if surplus(math.log(most)) >= 0:
+        return most
+    return math.exp(optimize.brentq(surplus, -745, math.log(most), xtol=1e-3))
+
+
+def _resampled(weights: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Systematic, within each population. Relatives stay adjacent, so the ESS sees them."""
+    size = weights.shape[1]
+    places = (np.arange(size) + generator.random((len(weights), 1))) / size
+    chosen = [np.searchsorted(np.cumsum(w) / np.cumsum(w)[-1], p) for w, p in zip(weights, places)]
+    return (np.array(chosen) + size * np.arange(len(weights))[:, None]).ravel()
+
+
+def _rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
+    if np.ptp(a) == 0:
+        return 0.0
+    return float(np.corrcoef(np.argsort(np.argsort(a)), np.argsort(np.argsort(b)))[0, 1])
+
+
+def _frame(
+    problem: InverseProblem,
+    kernel: Kernel,
+    beta: float,
+    points: np.ndarray,
+    centre: Any,
+    scale: Any,
+) -> tuple[np.ndarray, Root]:
+    if not kernel.preconditioned:
+        return centre, LowRankRoot.diagonal(scale)
+    mean, size = points.mean(axis=0, dtype=float), points.shape[1]
+    if size <= FEW_UNKNOWNS:
+        cov = np.atleast_2d(np.cov(points.T))
+        ridge = np.diag(np.diagonal(cov) * (size / len(points)) ** 2 + (1e-12 * scale) ** 2)
+        return mean, DenseRoot(np.linalg.cholesky(cov + ridge))
+    full: Any = survey(problem).modes[0].spread
+    # Outside the informed directions, the particles' mean is mostly noise.
+    shift = ((mean - centre) / full.spread) @ full.axes.T @ full.axes * full.spread
+    return centre + shift, LowRankRoot(full.spread, full.axes, beta * full.eigenvalues, 0, 0)
+
+
+def _move(shared: Any, row: Any) -> Any:
+    ((problem, kernel, beta, centre, root), key, step_size), (number, w) = shared, row
+    prior = problem.prior
+
+    def energy(x: jax.Array) -> jax.Array:
+        def tempered(w: jax.Array) -> jax.Array:
+            return beta * white_potential(problem, w) - prior.white_log_density(w)
+
+        return guarded(tempered, centre + root.times(x))
+
+    state = kernel.init(energy, root.solve(w - centre))
+    state, info = kernel.transition(energy, jax.random.fold_in(key, number), state, step_size)
+    w = centre + root.times(state.x)
+    failed = ~jnp.isnan(info.failed_at[0])
+    return w, white_potential(problem, w), (info.acceptance, failed, info.evaluations + 2)

@@ -1,0 +1,65 @@
+"""The posterior of a field."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from scipy import special
+
+from .._core.inputs import as_finite, check_choice
+
+_COLOUR, _LEVELS = "#0b4f8a", (0.95, 0.5)
+
+
+def field(samples: Any, name: str | None = None, *, truth: Any = None, ax: Any = None) -> Any:
+    """In 1-D, the mean with pointwise 50% and 95% bands. In 2-D, the mean and the sd on two axes.
+
+    The bands are quantiles of the draws; if those were not kept, they are Gaussian. `name` picks
+    a block of the prior, by default the largest. `truth` is drawn as a line, or as contours.
+    """
+    name = name or max(samples.mean, key=lambda name: samples.mean[name].size)
+    check_choice(name, "name", list(samples.mean))
+    mean, sd = samples.mean[name], np.sqrt(samples.variance[name])
+    block = samples.prior.named(samples.prior.blocks)[name]
+    points = np.asarray(getattr(block, "points", np.moveaxis(np.indices(mean.shape), 0, -1)))
+    axes = points.size // mean.size
+    if axes not in (1, 2):
+        raise ValueError(f"{name!r} must be a field in one or two dimensions, got {axes}")
+    if truth is not None and (truth := as_finite(truth, "truth")).shape != mean.shape:
+        raise ValueError(f"truth must have shape {mean.shape}, got {truth.shape}")
+    if axes == 2:
+        return _maps(points, {f"mean of {name}": mean, f"sd of {name}": sd}, truth, ax)
+    if ax is None:
+        _, ax = plt.subplots(figsize=(6.4, 4.0), layout="constrained")
+    order, kept = np.argsort(points.ravel()), samples.white_draws is not None
+    x = points.ravel()[order]
+    for level, opacity in zip(_LEVELS, (0.15, 0.3)):
+        tails = np.array([1 - level, 1 + level]) / 2
+        if kept:
+            band = np.quantile(samples.draws[name], tails, axis=(0, 1))
+        else:
+            band = mean + special.ndtri(tails)[:, None] * sd
+        style = {"color": _COLOUR, "alpha": opacity, "linewidth": 0}
+        ax.fill_between(x, *band[:, order], label=f"{level:.0%} band", **style)
+    ax.plot(x, mean[order], color=_COLOUR, label="posterior mean")
+    if truth is not None:
+        ax.plot(x, truth[order], "k--", linewidth=1, label="truth")
+    ax.set(xlabel="x", ylabel=name)
+    ax.legend(fontsize="small")
+    return ax
+
+
+def _maps(points: np.ndarray, images: dict[str, np.ndarray], truth: Any, axes: Any) -> Any:
+    if axes is None:
+        _, axes = plt.subplots(1, 2, figsize=(9.6, 4.0), layout="constrained")
+    if np.size(axes) != 2:
+        raise ValueError("ax must be a pair of axes for a field in two dimensions")
+    x, y = points[..., 0], points[..., 1]
+    for ax, (title, image), colours in zip(axes, images.items(), ("viridis", "magma")):
+        paint = ax.pcolormesh if image.ndim == 2 else ax.tripcolor
+        ax.figure.colorbar(paint(x, y, image, cmap=colours, rasterized=True), ax=ax)
+        ax.set(title=title, xlabel="x", ylabel="y", aspect="equal")
+    if truth is not None:
+        contour = axes[0].contour if truth.ndim == 2 else axes[0].tricontour
+        contour(x, y, truth, colors="white", linewidths=0.7)
+    return axes
