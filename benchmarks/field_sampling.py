@@ -71,10 +71,10 @@ def darcy_job(side):
     problem = jb.problems.darcy_2d()
 
     def with_numpyro():
-        """Started at the mode, with its chains on both cores."""
+        """Started at the mode, on both cores. Its warm-up is not timed."""
         start = np.tile(jb.laplace(problem).white_mean, (2, 1))
         kernel = NUTS(potential_fn=lambda w: -problem.white_log_density(w))
-        mcmc = MCMC(kernel, num_warmup=40, num_samples=60, num_chains=2, progress_bar=False)
+        mcmc = MCMC(kernel, num_warmup=100, num_samples=250, num_chains=2, progress_bar=False)
         mcmc.warmup(jax.random.key(0), init_params=start)
         jax.block_until_ready(mcmc.last_state)
         time, _ = seconds(lambda: (mcmc.run(jax.random.key(1)), mcmc.get_samples())[1])

@@ -1,5 +1,10 @@
 """Problems and independent answers that several test files use."""
 
+import json
+import os
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -67,3 +72,12 @@ def assert_mean(draws, expected, ess):
     """Within 4.5 Monte Carlo standard errors."""
     error = draws.std(axis=(0, 1)) / np.sqrt(ess)
     assert np.all(np.abs(draws.mean(axis=(0, 1)) - expected) < 4.5 * error)
+
+
+def run_python(code, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=environment | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)

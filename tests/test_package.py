@@ -1,15 +1,12 @@
 """Imports, precision, the command, the ready-made problems and the documentation's code."""
 
 import ast
-import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import run_python
 
 import jaxbip as jb
 from jaxbip._cli import main
@@ -18,15 +15,6 @@ ROOT = Path(__file__).parents[1]
 LAYERS = """
 _core _batch _model _forward _optimise _mcmc _distance _approximate _sketch plot _study problems
 """
-
-
-def run_python(code, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
-    result = subprocess.run(
-        [sys.executable, "-c", code], env=environment | variables, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def test_import_turns_on_double_precision_and_starts_nothing():

@@ -21,14 +21,17 @@ def test_a_linear_gaussian_posterior(capsys):
     problem = jb.problems.linear_gaussian(20, 15)
     known, samples = (
         jb.problems.linear_gaussian_posterior(problem),
-        jb.sample(problem, key=0, progress=True),
+        jb.sample(problem, key=0, method="nuts", progress=True),
     )
     assert "sampling" in capsys.readouterr().err
     assert samples.draws["u"].shape == (4, 2000, 20)
     assert samples.converged and samples.divergences == samples.failures == 0
     assert_moments(samples.draws["u"], np.asarray(known.mean), np.sqrt(known.variance))
     assert "u[19]" in str(samples)
-    short = [jb.sample(problem, key=key, chains=3, warmup=0, draws=10) for key in (1, 1, 2)]
+    short = [
+        jb.sample(problem, key=key, method="nuts", chains=3, warmup=0, draws=10)
+        for key in (1, 1, 2)
+    ]
     np.testing.assert_array_equal(short[0].draws["u"], short[1].draws["u"])
     assert np.all(short[0].draws["u"][:, -1] != short[2].draws["u"][:, -1])
     assert "NOT CONVERGED" in str(short[0])

@@ -6,6 +6,7 @@ Short chunks are padded by repeating their last row, so that a program compiles 
 import functools
 import math
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,40 +30,48 @@ def row_count(rows: PyTree) -> int:
 
 def map_rows(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> PyTree:
     """`function(shared, row)` for every row, stacked on the host. Rows run side by side."""
-    return _joined(map_row_chunks(function, shared, rows, _to_host), row_count(rows))
+    program, size = row_program(function, shared, rows)
+    return map_chunks(program, shared, rows, size)
 
 
-def map_row_chunks(
-    function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree, keep: Callable[[Any], Any]
-) -> list[PyTree]:
-    """`map_rows` as a list of `keep(chunk)`, on the device and with the last chunk padded."""
+def row_program(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> Any:
+    """A compiled map of `function` over a chunk, and the size of chunk that suits it."""
     first = jax.tree.map(lambda leaf: leaf[0], rows)
     lanes = lanes_for(footprint_of(function, shared, first))
     lanes = min(lanes, _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
     tiles = _TILES_PER_CHUNK if lanes > 1 else 1  # padding would repeat an expensive row
-    return _run_chunks(_tilewise(function, lanes), shared, rows, tiles * lanes, keep)
+    return _tilewise(function, lanes), tiles * lanes
 
 
 def map_chunks(
     program: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree, size: int
 ) -> PyTree:
     """`program(shared, chunk)` over chunks of `size` rows, joined on the host."""
-    return _joined(_run_chunks(program, shared, rows, size, _to_host), row_count(rows))
+    count, lock = row_count(rows), threading.Lock()
+    joined: list[PyTree] = []
+
+    def store(start: int, piece: PyTree) -> None:
+        with lock:
+            if not joined:
+                joined.append(
+                    jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), piece)
+                )
+        for target, part in zip(jax.tree.leaves(joined), jax.tree.leaves(piece)):
+            target[start : start + size] = np.asarray(part)[: count - start]
+
+    each_chunk(program, shared, rows, size, store)
+    return joined[0]
 
 
-def _run_chunks(program: Any, shared: PyTree, rows: PyTree, size: int, keep: Any) -> list[PyTree]:
-    def work(start: int) -> PyTree:
-        return keep(jax.block_until_ready(program(shared, _chunk(rows, start, size))))
+def each_chunk(
+    program: Any, shared: PyTree, rows: PyTree, size: int, use: Callable[[int, PyTree], Any]
+) -> list[Any]:
+    """`use(first row, result)` for each chunk, whose result is on the device and may be padded."""
+
+    def work(start: int) -> Any:
+        return use(start, jax.block_until_ready(program(shared, _chunk(rows, start, size))))
 
     return run_all(work, range(0, row_count(rows), size))
-
-
-def _to_host(piece: PyTree) -> PyTree:
-    return jax.tree.map(np.asarray, piece)
-
-
-def _joined(pieces: list[PyTree], count: int) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
 
 
 def map_table(
@@ -120,6 +129,8 @@ def _even_share(count: int, most: int) -> int:
 
 
 def _chunk(rows: PyTree, start: int, size: int) -> PyTree:
+    if start + size <= row_count(rows):
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[start : start + size], rows)
     indices = np.arange(start, start + size)
     return jax.tree.map(lambda leaf: np.take(leaf, indices, axis=0, mode="clip"), rows)
 

@@ -91,9 +91,9 @@ class Darcy(ForwardModel):
 
     def with_sources(self, sources: Any) -> SourceModel:
         """The model for several sources, with outputs (sources, points). Sketches combine them."""
-        if callable(sources) or not np.iterable(sources) or not len(sources):
+        loads = [self._loads(source) for source in sources] if np.iterable(sources) else []
+        if not loads:
             raise ValueError(f"sources must be a list of one or more sources, got {sources!r}")
-        loads = [self._loads(source) for source in sources]
         stacked = (jnp if is_traced(loads) else np).stack(loads)
         return SourceModel(jax.tree_util.Partial(_response, self), stacked)
 

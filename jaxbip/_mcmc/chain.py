@@ -36,7 +36,7 @@ def advance(
     problem: InverseProblem, frames: Frames, kernel: Kernel, key: Any, chain: Chain, adapting: Any
 ) -> tuple[Chain, Info]:
     label, unseen, jumps = chain.label, chain.state.energy == UNSEEN, len(frames.centres) > 1
-    step_size = jnp.exp(jnp.where(adapting, *chain.averaging[:2]))
+    step_size = jnp.exp(jnp.where(adapting, chain.averaging[0], chain.log_step))
     step_size = jnp.where(unseen, 0, jnp.minimum(step_size, kernel.longest_step))
     key, jump_key = jax.random.split(key) if jumps else (key, key)
     energy = functools.partial(frames.energy, problem, label)

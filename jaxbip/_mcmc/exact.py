@@ -12,6 +12,7 @@ from .._core.derivatives import linearised
 from .._core.inputs import child_key, epsilon
 from .._optimise.gauss_newton import conjugate_gradients
 from .._optimise.search import Survey
+from .folding import folded
 
 _MOST_CG_STEPS, _BLOCK_NUMBERS = 5000, 2**23
 
@@ -25,7 +26,7 @@ def exact_draws(
     gradients that the Laplace approximation preconditions.
     """
     mode = found.modes[0]
-    shared = jax.device_put((found.problem, mode.point, mode.factor, child_key(generator)))
+    shared = jax.device_put((folded(found.problem), mode.point, mode.factor, child_key(generator)))
     most = max(1, _BLOCK_NUMBERS // (chains * len(mode.point)))
     for first in range(0, draws, most):
         numbers = np.arange(chains)[:, None] + chains * np.arange(first, min(draws, first + most))

@@ -16,7 +16,12 @@ from .function_space import HMC, MALA, PCN, EllipticalSlice
 from .kernel import Kernel
 from .nuts import NUTS
 
-_ROTATING = {"pcn": PCN, "elliptical-slice": EllipticalSlice, "mala": MALA, "hmc": HMC}
+_ROTATING: dict[str, Any] = {
+    "pcn": PCN,
+    "elliptical-slice": EllipticalSlice,
+    "mala": MALA,
+    "hmc": HMC,
+}
 KERNELS = ["nuts", *_ROTATING, *(f"laplace-{name}" for name in _ROTATING)]
 _SMALLEST_SHARE, _RIVAL_SHARE = 1e-5, 1e-3
 
@@ -31,9 +36,9 @@ def as_kernel(method: Any, target_acceptance: Any = None, others: tuple[str, ...
     if isinstance(method, Kernel):
         if target_acceptance is None:
             return method
-        checked = PCN(target_acceptance=target_acceptance).target_acceptance
+        checked = NUTS(target_acceptance=target_acceptance).target_acceptance
         return replaced(method, target_acceptance=checked)
-    check_choice(method, "method, unless a kernel,", [*others, *KERNELS])
+    check_choice(method, "method", [*others, *KERNELS])
     kind = NUTS if method == "nuts" else _ROTATING[method.removeprefix("laplace-")]
     return kind(preconditioned=method not in _ROTATING, target_acceptance=target_acceptance)
 

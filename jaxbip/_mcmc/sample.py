@@ -18,6 +18,7 @@ from .._optimise.reference import check_reference
 from .._optimise.search import Survey, check_searchable, survey
 from .driver import Chains, Tally, compile_chains
 from .exact import exact_draws
+from .folding import folded
 from .kernel import Kernel
 from .methods import as_kernel, default_method, frames_and_starts
 from .recorder import Recorder
@@ -80,7 +81,7 @@ def sample(
     if isinstance(method, SMC):
         return with_enough_steps(lambda p: _by_tempering(p, kernel, method.moves, job), problem)
     dense = kernel.preconditioned and problem.prior.dimension <= FEW_UNKNOWNS
-    with meanwhile(lambda: compile_chains(problem, kernel, chains) if dense else None):
+    with meanwhile(lambda: compile_chains(folded(problem), kernel, chains) if dense else None):
         found = survey(problem)
     return with_enough_steps(lambda p: _by_chains(p, found, kernel, job), found.problem)
 
@@ -123,7 +124,7 @@ def _by_chains(problem: InverseProblem, found: Survey, kernel: Kernel, job: _Job
         loose, tallies = landscape.with_tolerance(factor), []
         recorder.start(found.modes[0].spread)
         with progress_bar(job.chains * (job.warmup + transitions), "sampling", job.progress) as bar:
-            chains = Chains(loose.problem, frames, kernel, labels, starts, generator)
+            chains = Chains(folded(loose.problem), frames, kernel, labels, starts, generator)
             chains.warm_up(job.warmup, bar)
             for trace in chains.run(job.draws, job.thin, bar):
                 recorder.add(trace.points)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 
-from .._batch.engine import map_row_chunks
+from .._batch.engine import each_chunk, row_program
 from .._core.inputs import PyTree, epsilon
 from .._core.memo import remembered
 from .._model.law import Points
@@ -41,7 +41,7 @@ class Residuals:
 
 def in_full(shared: Any, u: PyTree) -> Residuals:
     """`shared` is the exact likelihood and the deflation."""
-    known, chunks = zip(*map_row_chunks(_parts, shared, u, lambda parts: parts[:2]))
+    known, chunks = zip(*_chunks(_parts, shared, u, lambda parts: parts[:2]))
     return _joined(np.concatenate(known)[: Points(u).count], chunks)
 
 
@@ -53,7 +53,7 @@ def of_least_rank(shared: Any, points: Points, most: int, keep: bool) -> Residua
     """
     exact = shared[0]
     probes = remembered(exact, "probes", lambda: _probes(exact.size))
-    pieces = map_row_chunks(
+    pieces = _chunks(
         _summarised, (shared, probes), points.u, lambda parts: parts if keep else parts[:-1]
     )
     known, allowed, summary, probed = (
@@ -70,6 +70,11 @@ def of_least_rank(shared: Any, points: Points, most: int, keep: bool) -> Residua
     else:
         columns = in_full(shared, points.take(chosen)).columns
     return Residuals(known, columns, coefficients)
+
+
+def _chunks(function: Any, shared: Any, u: PyTree, keep: Any) -> list[Any]:
+    program, size = row_program(function, shared, u)
+    return each_chunk(program, shared, u, size, lambda _, parts: keep(parts))
 
 
 def _interpolate(columns: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
