@@ -42,6 +42,21 @@ print(json.dumps([str(problem.data.dtype), curve.resolved.tolist(), curve.rate, 
     assert rate == pytest.approx(4, abs=0.3)
 
 
+def test_sketches_and_fields_work_in_float32():
+    code = """
+import json, numpy as np, jaxbip as jb
+fit = jb.problems.nonlinear_fit(2000)
+random = jb.sketch(fit, 32, "sparse")
+points = jb.laplace(fit).sample(0, 32)
+error = np.abs(random.potentials(0, points, 32)[:, 0] - fit.potential(points[0])).max()
+converged = jb.map_estimates(jb.sketch(fit, 64), key=0, realisations=4).converged.all()
+samples = jb.sample(jb.problems.darcy_2d(36), key=0, chains=2, warmup=50, draws=50)
+print(json.dumps([float(error), bool(converged), samples.acceptance.min().item()]))
+"""
+    error, converged, acceptance = run_python(code, JAX_ENABLE_X64="0")
+    assert error < 0.05 and converged and acceptance > 0.6
+
+
 def test_folders_import_only_from_earlier_ones():
     layers = LAYERS.split()
     for path in (ROOT / "jaxbip").glob("*/*.py"):

@@ -52,7 +52,8 @@ class Scouts:
         self.generator = host_generator(key)
         count = max(starts, search_effort(problem)[0])
         self.points = problem.prior.white_draws(self.generator, count)
-        for i, landmark in enumerate(problem.likelihood.landmarks):
+        # Twice each, since a mode that is reached only once calls for more starts.
+        for i, landmark in enumerate(2 * problem.likelihood.landmarks):
             self.points[-1 - i] = _to_white(problem.prior, landmark)
         self.landscape = Landscape(
             problem, prior_scale(problem.prior, self.points), of_u, optimiser

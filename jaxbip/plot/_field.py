@@ -40,7 +40,9 @@ def field(samples: Any, name: str | None = None, *, truth: Any = None, ax: Any =
         else:
             band = mean + special.ndtri(tails)[:, None] * sd
         style = {"color": _COLOUR, "alpha": opacity, "linewidth": 0}
-        ax.fill_between(x, *band[:, order], label=f"{level:.0%} band", **style)
+        ax.fill_between(
+            x, *band[:, order], label=f"{level:.0%} band" + ("" if kept else " (Gaussian)"), **style
+        )
     ax.plot(x, mean[order], color=_COLOUR, label="posterior mean")
     if truth is not None:
         ax.plot(x, truth[order], "k--", linewidth=1, label="truth")
