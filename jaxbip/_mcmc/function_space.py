@@ -63,7 +63,7 @@ class PCN(_Rotating):
 
 
 class HMC(_Rotating):
-    """Hamiltonian Monte Carlo whose Gaussian part is integrated exactly (Beskos et al., 2011).
+    """Hamiltonian Monte Carlo whose Gaussian part is integrated exactly.
 
     A trajectory lasts between an eighth and three eighths of a turn, in at most 256 steps.
     """
@@ -113,7 +113,7 @@ class MALA(HMC):
 
 
 class EllipticalSlice(_Rotating):
-    """Slice sampling on the ellipse through x and a fresh draw (Murray, Adams and MacKay, 2010).
+    """Slice sampling on the ellipse through x and a fresh draw.
 
     It has no step to tune.
     """
