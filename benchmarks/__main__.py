@@ -11,6 +11,8 @@ from .entry_points import entry_points
 from .field_sampling import aristoff_bangerth, darcy_posterior, pcn_steps
 from .lynx_hare import sampling
 from .potentials import batches, single_solves
+from .pseudo_marginal import pseudo_marginal
+from .simulators import delayed_acceptance, designs
 from .sketch_batches import sketch_batches
 from .sketch_large import sketch_sampling, sketch_scaling
 from .sketch_maps import sketch_maps
@@ -31,6 +33,9 @@ BENCHMARKS = {
     "sketch-maps": sketch_maps,
     "darcy": darcy_solves,
     "pcn": pcn_steps,
+    "designs": designs,
+    "delayed-acceptance": delayed_acceptance,
+    "pseudo-marginal": pseudo_marginal,
     "darcy-posterior": darcy_posterior,
     "aristoff-bangerth": aristoff_bangerth,
 }

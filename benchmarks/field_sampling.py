@@ -31,7 +31,7 @@ def cuqipy_step(problem):
             path, matrix=matrix, data=problem.data, sd=0.1, beta=BETA, start=start, steps=STEPS
         )
         command = [
-            os.environ["CUQIPY_PYTHON"],
+            os.environ["PEER_PYTHON"],
             "-P",
             Path(__file__).with_name("cuqipy_pcn.py"),
             path,
@@ -41,11 +41,11 @@ def cuqipy_step(problem):
 
 
 def pcn_steps():
-    print("pCN on 1023 unknowns and 15 data; set CUQIPY_PYTHON to an interpreter with CUQIpy\n")
+    print("pCN on 1023 unknowns and 15 data; set PEER_PYTHON to an interpreter with CUQIpy\n")
     x, kernel = np.arange(1, 16) / 16, jb.kernels.PCN(step_size=np.arcsin(BETA))
     model, prior = jb.Helmholtz(1023, 0.001, x), jb.GaussianField(1023, regularity=0.5)
     problem = jb.InverseProblem(prior, model, np.sin(7 * x) / 2, jb.GaussianNoise(0.1))
-    theirs, acceptance = cuqipy_step(problem) if "CUQIPY_PYTHON" in os.environ else (np.nan, None)
+    theirs, acceptance = cuqipy_step(problem) if "PEER_PYTHON" in os.environ else (np.nan, None)
     rows = [["CUQIpy, one chain", "", f"{1e6 * theirs:.0f}", ""]]
     for chains, thin in ((4, 1), (1, 1), (4, 50), (1, 50)):
         options = {"chains": chains, "warmup": 0, "draws": STEPS // thin, "thin": thin}

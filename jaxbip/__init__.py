@@ -15,12 +15,16 @@ from ._approximate.random_mesh import randomise_mesh
 from ._approximate.randomise_solver import RandomisedSolver, randomise_solver
 from ._distance.hellinger import hellinger
 from ._distance.result import Distance
+from ._emulate.emulate import Emulator, emulate
+from ._forward.black_box import BlackBox
 from ._forward.darcy import Darcy
 from ._forward.linear import Linear
 from ._forward.ode import ODE
 from ._forward.rows import RowModel, SourceModel
 from ._forward.smoothing import Heat, Helmholtz
+from ._mcmc.each import sample_each
 from ._mcmc.predictive import predictive
+from ._mcmc.reweight import reweight
 from ._mcmc.sample import sample
 from ._mcmc.samples import Samples
 from ._model.fields import GaussianField, KarhunenLoeveField, SeriesField
@@ -36,9 +40,11 @@ from ._study.results import Curve, Study
 
 __all__ = [
     "ODE",
+    "BlackBox",
     "Curve",
     "Darcy",
     "Distance",
+    "Emulator",
     "GaussianField",
     "GaussianNoise",
     "Heat",
@@ -57,6 +63,7 @@ __all__ = [
     "SourceModel",
     "Study",
     "convergence_study",
+    "emulate",
     "hellinger",
     "kernels",
     "laplace",
@@ -66,7 +73,9 @@ __all__ = [
     "problems",
     "randomise_mesh",
     "randomise_solver",
+    "reweight",
     "sample",
+    "sample_each",
     "sketch",
 ]
 

@@ -1,5 +1,7 @@
 """Samplers as objects, for `sample(method=...)` and for NumPyro."""
 
+from ._mcmc.delayed import DelayedAcceptance
+from ._mcmc.estimated import MonteCarloWithinMetropolis, PseudoMarginal
 from ._mcmc.function_space import HMC, MALA, PCN, EllipticalSlice
 from ._mcmc.kernel import Info, Kernel, State
 from ._mcmc.numpyro_kernel import NumPyroKernel
@@ -12,9 +14,12 @@ __all__ = [
     "NUTS",
     "PCN",
     "SMC",
+    "DelayedAcceptance",
     "EllipticalSlice",
     "Info",
     "Kernel",
+    "MonteCarloWithinMetropolis",
     "NumPyroKernel",
+    "PseudoMarginal",
     "State",
 ]

@@ -13,7 +13,8 @@ from jaxbip._cli import main
 
 ROOT = Path(__file__).parents[1]
 LAYERS = """
-_core _batch _model _forward _optimise _mcmc _distance _approximate _sketch plot _study problems
+_core _batch _model _forward _optimise _mcmc _distance
+_approximate _sketch _emulate plot _study problems
 """
 
 

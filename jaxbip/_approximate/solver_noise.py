@@ -116,6 +116,19 @@ class SolverNoise(Law):
         return (self.grid.size + len(self.grid.reached)) * len(self.scale)
 
     @property
+    def normals(self) -> int:
+        rows = self.grid.size + self.grid.has_partial_steps * len(self.grid.reached)
+        return 0 if self.bounded else rows * len(self.scale)
+
+    def from_normals(self, exact: Any, normals: jax.Array) -> Likelihood:
+        grid, rows = self.grid, normals.reshape(-1, len(self.scale))
+        # Observations within one step share the row of the first of them.
+        zeta = rows.at[grid.size + jnp.searchsorted(grid.reached, grid.reached)].get(mode="clip")
+        kicks = self.kicks(rows[: grid.size], zeta)
+        model = SteppedODE(self.system, grid, self.method, kicks, reversible=True)
+        return DataLikelihood(model, exact.observations)
+
+    @property
     def symmetric(self) -> bool:
         return True
 

@@ -100,6 +100,7 @@ def _by_weights(
     most = min(_MOST_PER_SET, power_of_two_above(_MOST_NUMBERS // (2 * _REPLICATES * dimension)))
     most = min(most, power_of_two_above(1 + _MOST_WORK // (2 * _REPLICATES * outputs)))
     size = _FEWEST_PER_SET
+    most = size if any(problem.is_external for problem in problems) else most
     while True:
         sets = [
             p.mixture.draw(generator, _REPLICATES, size).reshape(_REPLICATES, size, -1)

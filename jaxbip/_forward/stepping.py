@@ -46,13 +46,14 @@ class SteppedODE(ForwardModel):
     method: Method = eqx.field(static=True)
     kicks: Kicks | None = None
     batched: bool = eqx.field(static=True, default=False)
+    reversible: bool = eqx.field(static=True, default=False)  # for derivatives in the kicks
 
     def solve(self, u: PyTree) -> tuple[jax.Array, Any]:
         return self.system.predict(self.path(u), u), False
 
     def path(self, u: PyTree) -> jax.Array:
         """Flat states at the observation times."""
-        if self.batched or tree_size(u) > _MOST_FORWARD_UNKNOWNS:
+        if self.batched or self.reversible or tree_size(u) > _MOST_FORWARD_UNKNOWNS:
             return self._path(u, reversible=not self.batched)
         return forward_differentiated(lambda u: (self._path(u, reversible=False), None), u)[0]
 

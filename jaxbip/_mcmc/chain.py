@@ -1,6 +1,5 @@
 """One step of a chain: a kernel's transition, a jump between modes, and adaptation."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,9 +8,8 @@ import jax.numpy as jnp
 import optax
 from numpyro.infer import hmc_util
 
-from .._model.problem import InverseProblem
-from .frames import Frames
-from .kernel import UNSEEN, Info, Kernel, State
+from .frames import FrameEnergy, Frames
+from .kernel import UNSEEN, Info, Kernel, State, chosen
 
 
 class Chain(NamedTuple):
@@ -33,13 +31,13 @@ def first_log_step(kernel: Kernel, dimension: int) -> float:
 
 
 def advance(
-    problem: InverseProblem, frames: Frames, kernel: Kernel, key: Any, chain: Chain, adapting: Any
+    problem: Any, frames: Frames, kernel: Kernel, key: Any, chain: Chain, adapting: Any
 ) -> tuple[Chain, Info]:
     label, unseen, jumps = chain.label, chain.state.energy == UNSEEN, len(frames.centres) > 1
     step_size = jnp.exp(jnp.where(adapting, chain.averaging[0], chain.log_step))
     step_size = jnp.where(unseen, 0, jnp.minimum(step_size, kernel.longest_step))
     key, jump_key = jax.random.split(key) if jumps else (key, key)
-    energy = functools.partial(frames.energy, problem, label)
+    energy = FrameEnergy(problem, frames, label)
     state, info = kernel.transition(energy, key, chain.state, step_size)
     moved = Chain(label, state, chain.averaging)
     if kernel.step_size is None:
@@ -56,12 +54,12 @@ def _adapted(kernel: Kernel, chain: Chain, info: Info, adapting: Any) -> Any:
     return optax.tree.where(adapting, averaged, chain.averaging)
 
 
-def _jump(problem: InverseProblem, frames: Frames, kernel: Kernel, key: Any, chain: Chain) -> Chain:
+def _jump(problem: Any, frames: Frames, kernel: Kernel, key: Any, chain: Chain) -> Chain:
     """A Metropolis-Hastings move to the same x in another mode's frame."""
     label_key, accept_key = jax.random.split(key)
     log_odds = frames.log_shares / 2  # flattened, as the shares are only estimates
     label = jax.random.categorical(label_key, log_odds).astype(chain.label.dtype)
-    state = kernel.init(functools.partial(frames.energy, problem, label), chain.state.x)
+    state = kernel.evaluated(FrameEnergy(problem, frames, label), chain.state)
     log_ratio = chain.state.energy - state.energy + log_odds[chain.label] - log_odds[label]
     accept = jnp.log(jax.random.uniform(accept_key)) < log_ratio
-    return optax.tree.where(accept, chain._replace(label=label, state=state), chain)
+    return chosen(accept, chain._replace(label=label, state=state), chain)

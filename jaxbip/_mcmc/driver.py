@@ -51,7 +51,7 @@ class Chains:
 
     def __init__(
         self,
-        problem: InverseProblem,
+        problem: Any,
         frames: Frames,
         kernel: Kernel,
         labels: np.ndarray,
@@ -66,13 +66,21 @@ class Chains:
         xs = np.array([frames.to_local(label, w) for label, w in zip(labels, points)])
         self.frames, self.shared = frames, jax.device_put((self.problem, frames, self.kernel))
         self.keys = self.generator.integers(2**32, size=(len(points), 2), dtype=np.uint32)
-        self.chains, self.done = Chain.starting(labels, self.kernel.unseen(xs), log_steps), 0
+        seeds = self.generator.integers(2**31, size=len(points))
+        state = self.kernel.unseen(xs)
+        if type(self.kernel).memory is not Kernel.memory:
+            state = state._replace(memory=map_chunks(_memories, self.shared, seeds, len(seeds)))
+        self.chains, self.done = Chain.starting(labels, state, log_steps), 0
         self._advance(1, 1, False)  # only evaluates the starts
 
-    def warm_up(self, length: int, bar: Any) -> None:
-        """Adapt the steps. Dense Laplace frames are refitted after each stage but the last."""
+    def warm_up(self, length: int, bar: Any, retune: Any = None) -> None:
+        """Adapt the steps, in stages.
+
+        Between stages, dense Laplace frames are refitted, and `retune(self, points)` may give
+        another kernel.
+        """
         refits = self.kernel.preconditioned and self.frames.is_dense
-        shares = np.cumsum([0, *_WARMUP_SHARES]) if refits else np.arange(2)
+        shares = np.cumsum([0, *_WARMUP_SHARES]) if refits or retune else np.arange(2)
         stages = [n for n in np.diff(np.round(length * shares)).astype(int) if n]
         for stage, steps in enumerate(stages, 1):
             blocks = self.run(steps, 1, bar, adapting=True)
@@ -81,7 +89,11 @@ class Chains:
                     pass
                 return
             labels, points = (np.hstack(parts) for parts in zip(*(trace[:2] for trace in blocks)))
-            frames = self.frames.refitted(labels[:, steps // 5 :], points[:, steps // 5 :])
+            late = labels[:, steps // 5 :], points[:, steps // 5 :]
+            frames = self.frames.refitted(*late) if refits else self.frames
+            if retune is not None:
+                rows = late[1].reshape(-1, points.shape[-1])
+                self.kernel = retune(self, self.generator.choice(rows, 16))
             self._restart(frames, labels[:, -1], points[:, -1], self.chains.log_step)
 
     def run(self, draws: int, thin: int, bar: Any, adapting: bool = False) -> Iterator[Trace]:
@@ -117,12 +129,39 @@ def _block_length(dimension: int) -> int:
     return int(np.clip(_MOST_NUMBERS // dimension, 1, _MOST_RECORDS))
 
 
+def _stored(memory: Any) -> Any:
+    """Keys as raw words, which the host can hold."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, memory)
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+@jax.jit
+def _memories(shared: Any, seeds: jax.Array) -> Any:
+    problem, _, kernel = shared
+    return _stored(jax.lax.map(lambda seed: kernel.memory(problem, jax.random.key(seed)), seeds))
+
+
+def _with_memory(chain: Chain, memory: Any) -> Chain:
+    return chain._replace(state=chain.state._replace(memory=memory))
+
+
 @jax.jit
 def _run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
     problem, frames, kernel, block = shared
 
     def run(key: jax.Array, chain: Chain) -> tuple[Chain, Trace]:
         key, x = jax.random.wrap_key_data(key, impl="threefry2x32"), chain.state.x
+
+        like = jax.eval_shape(kernel.memory, problem, key)
+        memory = jax.tree.map(
+            lambda x, kind: jax.random.wrap_key_data(x) if _is_key(kind) else x,
+            chain.state.memory,
+            like,
+        )
+        chain = _with_memory(chain, memory)
 
         def transition(number: Any, loop: Any) -> Any:
             chain, tally, failed_label = loop
@@ -144,7 +183,9 @@ def _run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
         empty = jnp.zeros(length, chain.label.dtype), jnp.zeros((length, len(x)))
         (chain, tally, label), *records = jax.lax.fori_loop(0, block.count, record, (inner, *empty))
         tally = tally._replace(failed_at=frames.to_white(label, tally.failed_at))
-        return chain, Trace(records[0], records[1], tally)
+        return _with_memory(chain, _stored(chain.state.memory)), Trace(
+            records[0], records[1], tally
+        )
 
     if len(rows[0]) > 1:
         return jax.vmap(run)(*rows)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._model.problem import InverseProblem
 from .._optimise.roots import DenseRoot, Root, stacked
 
 
@@ -36,13 +35,13 @@ class Frames(NamedTuple):
         local = jax.vmap(lambda root, centre: root.solve(w - centre))(self.roots, self.centres)
         return jax.nn.log_softmax(self.log_shares - self.roots.log_det - jnp.sum(local**2, 1) / 2)
 
-    def energy(self, problem: InverseProblem, label: Any, x: jax.Array) -> jax.Array:
+    def energy(self, target: Any, label: Any, x: jax.Array, *arguments: Any) -> jax.Array:
         """-log density of (label, x), under which the white point follows the posterior.
 
         Given the point, the label follows the `claims`.
         """
         w = self.to_white(label, x)
-        energy = -problem.white_log_density(w)
+        energy = -target.white_log_density(w, *arguments)
         if len(self.centres) == 1:
             return energy
         labelling = self.claims(w)[label] + self.roots.log_det[label]
@@ -62,6 +61,17 @@ class Frames(NamedTuple):
                 centres[label] = members.mean(axis=0)
                 roots[label] = DenseRoot(root.as_matrix() @ _shrunk_root(local))
         return Frames.around(centres, roots, self.log_shares)
+
+
+class FrameEnergy(NamedTuple):
+    """The energy that a kernel sees. `target` has `white_log_density`."""
+
+    target: Any
+    frames: Frames
+    label: Any
+
+    def __call__(self, x: jax.Array, *arguments: Any) -> jax.Array:
+        return self.frames.energy(self.target, self.label, x, *arguments)
 
 
 def _shrunk_root(draws: np.ndarray) -> np.ndarray:

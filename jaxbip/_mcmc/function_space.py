@@ -9,10 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from .._core.randomness import quick_normals
-from .kernel import UNSEEN, Energy, Info, Kernel, State
+from .kernel import UNSEEN, Energy, Info, Kernel, State, chosen
 
 _QUARTER_TURN = math.pi / 2
 _MOST_LEAPS, _MOST_SHRINKS, _DIVERGENCE = 256, 200, 1000.0
@@ -27,14 +26,26 @@ def _remainder(state: State) -> jax.Array:
     return state.energy - jnp.sum(state.x**2) / 2
 
 
-def _metropolis(
+def metropolis(
     uniform: jax.Array, state: State, proposal: State, rise: jax.Array, evaluations: Any
 ) -> tuple[State, Info]:
     rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
     accept = (jnp.log(uniform) < -rise) | (state.energy == UNSEEN)
     failed_at = jnp.where(jnp.isfinite(proposal.energy), jnp.nan, proposal.x)
     info = Info(jnp.exp(jnp.minimum(0, -rise)), jnp.array(False), evaluations, failed_at)
-    return optax.tree.where(accept, proposal, state), info
+    return chosen(accept, proposal, state), info
+
+
+def proposed(key: jax.Array, x: jax.Array, step_size: Any) -> tuple[jax.Array, jax.Array]:
+    """The pCN proposal, and a uniform variable to accept it with."""
+    normals, (uniform,) = quick_normals(key, len(x), uniforms=1)
+    return _rotated(x, normals, step_size)[0], uniform
+
+
+def accepted(uniform: Any, state: State, proposal: State, evaluations: Any) -> tuple[State, Info]:
+    return metropolis(
+        uniform, state, proposal, _remainder(proposal) - _remainder(state), evaluations
+    )
 
 
 class _Rotating(Kernel):
@@ -57,9 +68,8 @@ class PCN(_Rotating):
     def transition(
         self, energy: Energy, key: jax.Array, state: State, step_size: Any
     ) -> tuple[State, Info]:
-        normals, (uniform,) = quick_normals(key, len(state.x), uniforms=1)
-        proposal = self.init(energy, _rotated(state.x, normals, step_size)[0])
-        return _metropolis(uniform, state, proposal, _remainder(proposal) - _remainder(state), 1)
+        x, uniform = proposed(key, state.x, step_size)
+        return accepted(uniform, state, self.init(energy, x), 1)
 
 
 class HMC(_Rotating):
@@ -97,7 +107,7 @@ class HMC(_Rotating):
             return (carry[0] < leaps) & (rise(*carry[1:]) < _DIVERGENCE)
 
         count, proposal, v = jax.lax.while_loop(flying, leap, (0, state, velocity))
-        moved, info = _metropolis(uniform, state, proposal, rise(proposal, v), count)
+        moved, info = metropolis(uniform, state, proposal, rise(proposal, v), count)
         return moved, info._replace(diverging=~(rise(proposal, v) < _DIVERGENCE))
 
 
@@ -147,4 +157,4 @@ class EllipticalSlice(_Rotating):
             lambda carry: ~carry[4] & (carry[0] < _MOST_SHRINKS), shrink, first
         )
         info = Info(inside.astype(float), jnp.array(False), count, failed_at)
-        return optax.tree.where(inside, trial, state), info
+        return chosen(inside, trial, state), info

@@ -16,11 +16,12 @@ UNSEEN = 1e30
 
 
 class State(NamedTuple):
-    """A position, -log density there, and its gradient if the kernel uses one."""
+    """A position, -log density there, its gradient if used, and whatever else a kernel keeps."""
 
     x: Any
     energy: Any
     gradient: Any
+    memory: Any = None
 
 
 class Info(NamedTuple):
@@ -28,6 +29,11 @@ class Info(NamedTuple):
     diverging: Any
     evaluations: Any
     failed_at: Any  # the position at which the model failed, or NaN
+
+
+def chosen(condition: Any, a: Any, b: Any) -> Any:
+    """`jnp.where` over pytrees, which may hold keys."""
+    return jax.tree.map(lambda x, y: jax.lax.select(jnp.full(jnp.shape(x), condition), x, y), a, b)
 
 
 class Kernel(Module):
@@ -72,6 +78,14 @@ class Kernel(Module):
         if self.uses_gradient:
             return State(x, *jax.value_and_grad(energy)(x))
         return State(x, energy(x), None)
+
+    def evaluated(self, energy: Energy, state: State) -> State:
+        """The state under another energy."""
+        return self.init(energy, state.x)._replace(memory=state.memory)
+
+    def memory(self, target: Any, key: jax.Array) -> Any:
+        """What a new chain on `target` keeps beside its position."""
+        return None
 
     def unseen(self, x: Any) -> State:
         """A state that a transition of step zero turns into `init`'s, sparing a compilation."""

@@ -11,6 +11,8 @@ from .._model.problem import InverseProblem
 from .._optimise.descent import FEW_UNKNOWNS, Landscape
 from .._optimise.roots import LowRankRoot
 from .._optimise.search import Survey
+from .delayed import DelayedAcceptance
+from .estimated import MonteCarloWithinMetropolis, PseudoMarginal
 from .frames import Frames
 from .function_space import HMC, MALA, PCN, EllipticalSlice
 from .kernel import Kernel
@@ -23,22 +25,36 @@ _ROTATING: dict[str, Any] = {
     "hmc": HMC,
 }
 KERNELS = ["nuts", *_ROTATING, *(f"laplace-{name}" for name in _ROTATING)]
+RANDOM_METHODS: dict[str, Any] = {
+    "pseudo-marginal": PseudoMarginal,
+    "monte-carlo-within-metropolis": MonteCarloWithinMetropolis,
+    "delayed-acceptance": DelayedAcceptance,
+}
 _SMALLEST_SHARE, _RIVAL_SHARE = 1e-5, 1e-3
 
 
 def default_method(problem: InverseProblem, exact: bool = True) -> str:
     if exact and is_linear_gaussian(problem):
         return "exact"
+    if not problem.has_gradient:
+        return "laplace-pcn"
     return "nuts" if problem.prior.dimension <= FEW_UNKNOWNS else "laplace-hmc"
 
 
-def as_kernel(method: Any, target_acceptance: Any = None, others: tuple[str, ...] = ()) -> Kernel:
-    if isinstance(method, Kernel):
+def as_kernel(
+    method: Any, target_acceptance: Any = None, others: tuple[str, ...] = (), plain: bool = False
+) -> Kernel:
+    """If `plain`, only kernels for an ordinary energy are allowed."""
+    if isinstance(method, Kernel) and not (
+        plain and isinstance(method, tuple(RANDOM_METHODS.values()))
+    ):
         if target_acceptance is None:
             return method
         checked = NUTS(target_acceptance=target_acceptance).target_acceptance
         return replaced(method, target_acceptance=checked)
-    check_choice(method, "method", [*others, *KERNELS])
+    check_choice(method, "method", [*others, *KERNELS, *([] if plain else RANDOM_METHODS)])
+    if method in RANDOM_METHODS:
+        return RANDOM_METHODS[method](target_acceptance=target_acceptance)
     kind = NUTS if method == "nuts" else _ROTATING[method.removeprefix("laplace-")]
     return kind(preconditioned=method not in _ROTATING, target_acceptance=target_acceptance)
 

@@ -11,10 +11,15 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from .._core.inputs import PyTree
-from .._model.problem import InverseProblem, check_problem
+from .._model.problem import InverseProblem
+from .._model.random_problem import RandomProblem
 from .._optimise.search import survey
 from .chain import Chain, advance, first_log_step
+from .estimated import PseudoMarginal
+from .frames import FrameEnergy
+from .kernel import State
 from .methods import as_kernel, default_method, frames_and_starts
+from .targets import as_target, resolved
 
 _STARTS = 64
 
@@ -39,15 +44,24 @@ class NumPyroKernel(MCMCKernel):
     sample_field = "white"
     default_fields = ("white",)
 
-    def __init__(self, problem: InverseProblem, method: Any = "auto"):
-        check_problem(problem)
-        automatic = isinstance(method, str) and method == "auto"
-        self.kernel = as_kernel(default_method(problem, exact=False) if automatic else method)
-        found, generator = survey(problem), np.random.default_rng(0)
-        frames, _, starts = frames_and_starts(
-            found, found.landscape, self.kernel, _STARTS, generator
+    def __init__(self, problem: InverseProblem | RandomProblem, method: Any = "auto"):
+        sampled, method, self.hidden = resolved(problem, method)
+        automatic, generator = (
+            isinstance(method, str) and method == "auto",
+            np.random.default_rng(0),
         )
-        self.problem, self.frames, self.starts = jax.device_put((found.problem, frames, starts))
+        kernel = as_kernel(default_method(sampled, exact=False) if automatic else method)
+        target, kernel = as_target(sampled, kernel, generator)
+        found = survey(target.guide)
+        frames, _, starts = frames_and_starts(found, found.landscape, kernel, _STARTS, generator)
+        density, self.prior = (
+            target.density(found.problem),
+            getattr(problem, "exact", problem).prior,
+        )
+        if isinstance(kernel, PseudoMarginal):
+            kernel = kernel.tuned(density, starts, generator)
+        parts = jax.device_put((density, frames, starts, kernel))
+        self.problem, self.frames, self.starts, self.kernel = parts
 
     def init(
         self, rng_key: Any, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
@@ -56,20 +70,19 @@ class NumPyroKernel(MCMCKernel):
         return jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params)
 
     def _start(self, warmup: int, key: Any, u: PyTree) -> NumPyroState:
-        prior, frames, (key, start_key, label_key) = (
-            self.problem.prior,
-            self.frames,
-            jax.random.split(key, 3),
-        )
-        if u is None:
-            w = jax.random.choice(start_key, self.starts)
-        else:
+        prior, frames = self.prior, self.frames
+        key, start_key, label_key, memory_key = jax.random.split(key, 4)
+        w = jax.random.choice(start_key, self.starts)
+        if u is not None:
             wrapped = isinstance(u, dict) and not isinstance(prior.blocks, dict)
-            w = prior.to_white(u["u"] if wrapped else u)
+            w = w.at[self.hidden :].set(prior.to_white(u["u"] if wrapped else u))
         label = jax.random.categorical(label_key, frames.claims(w))
-        energy = functools.partial(frames.energy, self.problem, label)
+        state = State(
+            frames.to_local(label, w), None, None, self.kernel.memory(self.problem, memory_key)
+        )
+        state = self.kernel.evaluated(FrameEnergy(self.problem, frames, label), state)
         log_step = jnp.asarray(first_log_step(self.kernel, len(w)), w.dtype)
-        chain = Chain.starting(label, self.kernel.init(energy, frames.to_local(label, w)), log_step)
+        chain = Chain.starting(label, state, log_step)
         rest = jnp.asarray(warmup, int), 0 * log_step, jnp.array(False), jnp.exp(log_step), key
         return NumPyroState(w, chain, *rest)
 
@@ -92,5 +105,4 @@ class NumPyroKernel(MCMCKernel):
         )
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[Any], Any]:
-        prior = self.problem.prior
-        return lambda w: prior.named(prior.to_u(w))
+        return lambda w: self.prior.named(self.prior.to_u(w[self.hidden :]))

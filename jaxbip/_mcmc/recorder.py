@@ -22,8 +22,9 @@ _SPOT_CHECKS, _MONITORS = 256, 16
 class Recorder:
     """Without `keep` it stores the white draws. With it, only those functions, and moments of u."""
 
-    def __init__(self, prior: Prior, keep: Any, chains: int, draws: int):
-        self.prior, self.shape = prior, (chains, draws)
+    def __init__(self, prior: Prior, keep: Any, chains: int, draws: int, hidden: int):
+        """The first `hidden` white coordinates of each draw are noise, and are dropped."""
+        self.prior, self.shape, self.hidden = prior, (chains, draws), hidden
         self.keep = None if keep is None else _as_functions(keep, prior)
         stored = prior.dimension
         if self.keep is not None:
@@ -33,7 +34,9 @@ class Recorder:
     def start(self, root: Root | None) -> None:
         """`root` says which directions are worth monitoring where there are too many for all."""
         size, total = self.prior.dimension, self.shape[0] * self.shape[1]
-        self.directions = None if size <= FEW_UNKNOWNS else _directions(root, size)
+        self.directions = (
+            None if size <= FEW_UNKNOWNS else _directions(None if self.hidden else root, size)
+        )
         self.white = np.empty((*self.shape, size), float_dtype()) if self.keep is None else None
         self.due = np.linspace(0, total - 1, min(total, _SPOT_CHECKS)).astype(int)
         self.spots: list[np.ndarray] = []
@@ -44,6 +47,7 @@ class Recorder:
 
     def add(self, points: np.ndarray) -> None:
         """White draws, as (chain, draw, dimension)."""
+        points = points[..., self.hidden :]
         chains, draws, size = points.shape
         draw, chain = np.divmod(self.due, chains)
         inside = (self.count <= draw) & (draw < self.count + draws)

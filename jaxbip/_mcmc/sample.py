@@ -1,22 +1,27 @@
 """Posterior sampling, from the mode search to the checks on the draws."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._batch.engine import map_rows
 from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, host_generator
 from .._forward.linear import is_linear_gaussian
 from .._model.effort import with_enough_steps
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.marginal import MarginalLikelihood
-from .._model.problem import InverseProblem, check_problem
+from .._model.prior import Prior
+from .._model.problem import InverseProblem, white_potential
+from .._model.random_problem import RandomProblem
 from .._optimise.descent import FEW_UNKNOWNS, Landscape
 from .._optimise.reference import check_reference
 from .._optimise.search import Survey, check_searchable, survey
 from .driver import Chains, Tally, compile_chains
+from .estimated import PseudoMarginal
 from .exact import exact_draws
 from .folding import folded
 from .kernel import Kernel
@@ -24,6 +29,7 @@ from .methods import as_kernel, default_method, frames_and_starts
 from .recorder import Recorder
 from .samples import Samples
 from .smc import SMC, run_smc
+from .targets import Target, as_target, resolved
 
 _POTENTIAL_ERROR = 1e-3  # as a standard deviation; the Hellinger distance is 0.35 times it
 
@@ -41,14 +47,14 @@ class _Job:
 
 
 def sample(
-    problem: InverseProblem,
+    problem: InverseProblem | RandomProblem,
     *,
     key: Any,
     method: Any = "auto",
     chains: int = 4,
-    warmup: int = 400,
+    warmup: int | None = None,
     draws: int = 2000,
-    thin: int = 1,
+    thin: int | None = None,
     keep: Any = None,
     target_acceptance: float | None = None,
     progress: bool | None = None,
@@ -62,28 +68,54 @@ def sample(
         method: "auto" is "exact" for a linear-Gaussian problem, "nuts" for up to 256 unknowns,
             and otherwise "laplace-hmc". Also "pcn", "elliptical-slice", "mala" and "hmc", each
             with or without the prefix "laplace-"; "smc"; or an object from `jaxbip.kernels`.
-        thin: transitions for each draw.
+        A `RandomProblem` is sampled for its marginal posterior: directly if that has a closed
+            form, and otherwise by "pseudo-marginal". It also takes "joint",
+            "monte-carlo-within-metropolis", and "delayed-acceptance" for the exact posterior.
+        warmup, thin: by default 400, and 1 transition for each draw. The methods that estimate the
+            likelihood take 2000 and 5.
         keep: a dict of functions of u to store in place of u. The mean and variance of u are
             kept in any case.
     """
-    check_problem(problem)
-    check_searchable(problem, dense=False)
+    prior = getattr(getattr(problem, "exact", problem), "prior", None)
+    sampled, method, hidden = resolved(problem, method)
+    check_searchable(sampled, dense=False)
     if isinstance(method, str):
-        method = {"auto": default_method(problem), "smc": SMC()}.get(method, method)
+        method = (
+            default_method(sampled) if method == "auto" else SMC() if method == "smc" else method
+        )
     name = method if isinstance(method, str) else type(method).__name__
     moves = method.kernel if isinstance(method, SMC) else "nuts" if name == "exact" else method
-    kernel = as_kernel(moves, target_acceptance, ("auto", "exact", "smc"))
+    kernel = as_kernel(moves, target_acceptance, ("auto", "exact", "smc", "joint"))
+    usual = (2000, 5) if isinstance(kernel, PseudoMarginal) else (400, 1)
+    warmup = as_count(usual[0] if warmup is None else warmup, "warmup", minimum=0)
+    thin = as_count(usual[1] if thin is None else thin, "thin")
     chains, draws = as_count(chains, "chains"), as_count(draws, "draws", minimum=4)
-    counts = chains, as_count(warmup, "warmup", minimum=0), draws, as_count(thin, "thin")
-    job = _Job(name, as_key(key), *counts, Recorder(problem.prior, keep, chains, draws), progress)
+    recorder = Recorder(Prior(prior), keep, chains, draws, hidden)
+    job = _Job(
+        "joint" if hidden else name, as_key(key), chains, warmup, draws, thin, recorder, progress
+    )
     if name == "exact":
-        return _by_exact_draws(problem, job)
+        return _by_exact_draws(sampled, job)
+    if kernel.uses_gradient and not sampled.has_gradient:
+        jax.eval_shape(jax.grad(sampled.white_log_density), np.zeros(sampled.prior.dimension))
     if isinstance(method, SMC):
-        return with_enough_steps(lambda p: _by_tempering(p, kernel, method.moves, job), problem)
-    dense = kernel.preconditioned and problem.prior.dimension <= FEW_UNKNOWNS
-    with meanwhile(lambda: compile_chains(folded(problem), kernel, chains) if dense else None):
-        found = survey(problem)
-    return with_enough_steps(lambda p: _by_chains(p, found, kernel, job), found.problem)
+        return with_enough_steps(lambda p: _by_tempering(p, kernel, method.moves, job), sampled)
+    target, kernel = as_target(sampled, kernel, host_generator(job.key))
+    guide = target.guide
+    dense = guide is sampled and kernel.preconditioned and guide.prior.dimension <= FEW_UNKNOWNS
+    with meanwhile(
+        lambda: (
+            compile_chains(folded(guide), kernel, chains)
+            if dense and not guide.is_external
+            else None
+        )
+    ):
+        found = survey(guide)
+
+    def attempt(guide: InverseProblem, *exact: InverseProblem) -> Samples:
+        return _by_chains(Target(guide, next(iter(exact), None), target.random), found, kernel, job)
+
+    return with_enough_steps(attempt, found.problem, *filter(None, [target.exact]))
 
 
 def _by_exact_draws(problem: InverseProblem, job: _Job) -> Samples:
@@ -112,42 +144,65 @@ def _by_tempering(problem: InverseProblem, kernel: Kernel, moves: int, job: _Job
     return job.recorder.samples(job.name, **summary)
 
 
-def _by_chains(problem: InverseProblem, found: Survey, kernel: Kernel, job: _Job) -> Samples:
-    generator, recorder = host_generator(job.key), job.recorder
+def _by_chains(target: Target, found: Survey, kernel: Kernel, job: _Job) -> Samples:
+    generator, recorder, problem = host_generator(job.key), job.recorder, target.guide
     landscape = dataclasses.replace(found.landscape, problem=problem)
     frames, labels, starts = frames_and_starts(found, landscape, kernel, job.chains, generator)
     probes = np.vstack([mode.draws(generator, 32) for mode in found.modes[:8]])
     transitions = job.draws * job.thin
-    for factor in _loosenings(problem):
+    is_plain = target.exact is None and target.random is None
+    for factor in _loosenings(problem) if is_plain else [1.0]:
         if _potential_error(landscape, factor, probes) > _POTENTIAL_ERROR:
             continue
         loose, tallies = landscape.with_tolerance(factor), []
         recorder.start(found.modes[0].spread)
         with progress_bar(job.chains * (job.warmup + transitions), "sampling", job.progress) as bar:
-            chains = Chains(folded(loose.problem), frames, kernel, labels, starts, generator)
-            chains.warm_up(job.warmup, bar)
+            density = target.density(loose.problem)
+            first = (
+                kernel.tuned(density, probes[:16], generator)
+                if isinstance(kernel, PseudoMarginal)
+                else kernel
+            )
+            chains = Chains(density, frames, first, labels, starts, generator)
+            chains.warm_up(
+                job.warmup, bar, None if is_plain else functools.partial(_retuned, kernel)
+            )
             for trace in chains.run(job.draws, job.thin, bar):
                 recorder.add(trace.points)
                 tallies.append(_without_idle_rows(trace.tally))
         if _potential_error(landscape, factor, recorder.spot_checks) <= 3 * _POTENTIAL_ERROR:
             break
     tally = jax.tree.map(lambda *parts: np.concatenate(parts), *tallies)
+    judged = target.exact or loose.problem
     if len(tally.failed_at):
         # Each block's last failure stands for all of its failures.
         unsolved = tally.failures[tally.failures > 0] @ np.isnan(
-            loose.evaluate(tally.failed_at).energy
+            map_rows(white_potential, judged, tally.failed_at)
         )
         if unsolved > 1e-3 * job.chains * transitions:
             raise OutOfSteps(f"on about {unsolved} of the sampler's transitions")
-    _check_marginal(loose.problem, recorder.spot_checks)
+    estimate: dict[str, Any] = {}
+    if isinstance(chains.kernel, PseudoMarginal):
+        count, spots = chains.kernel.realisations, generator.choice(recorder.spot_checks, 16)
+        variance = density.variance(spots, count, generator)
+        estimate = {"realisations": count, "log_likelihood_variance": variance}
+    elif is_plain:
+        _check_marginal(loose.problem, recorder.spot_checks)
     return recorder.samples(
         job.name,
+        **estimate,
         acceptance=tally.acceptance.reshape(-1, job.chains).sum(axis=0) / transitions,
         step_size=chains.step_size,
         divergences=int(tally.divergences.sum()),
         failures=int(tally.failures.sum()),
         evaluations=int(tally.evaluations.sum()),
     )
+
+
+def _retuned(kernel: Any, chains: Chains, points: np.ndarray) -> Kernel:
+    if isinstance(kernel, PseudoMarginal):
+        return kernel.tuned(chains.problem, points, chains.generator)
+    return kernel.tuned(chains.chains.state.memory)
 
 
 def _without_idle_rows(tally: Tally) -> Tally:

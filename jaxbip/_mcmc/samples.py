@@ -27,6 +27,7 @@ class Samples:
         divergences: trajectories after warm-up that ended on a large energy error or a failure.
         failures: transitions after warm-up in which the model failed.
         evaluations: of the model after warm-up, with its gradient if the kernel uses one.
+        realisations, log_likelihood_variance: of a pseudo-marginal likelihood estimate.
         log_evidence, log_evidence_stderr: log p(y), from sequential Monte Carlo.
     """
 
@@ -42,6 +43,8 @@ class Samples:
     divergences: int = 0
     failures: int = 0
     evaluations: int = 0
+    realisations: int | None = None
+    log_likelihood_variance: float | None = None
     log_evidence: float | None = None
     log_evidence_stderr: float | None = None
 
@@ -97,6 +100,11 @@ class Samples:
             lines.append(f"and {more} more")
         if self.log_evidence is not None:
             lines.append(f"log evidence {self.log_evidence:.3f} +- {self.log_evidence_stderr:.3f}")
+        if self.realisations is not None:
+            lines.append(
+                f"{self.realisations} realisations give the log-likelihood estimate a variance "
+                f"of {self.log_likelihood_variance:.2g}"
+            )
         verdict = "" if self.converged else "; NOT CONVERGED"
         lines.append(
             f"{self.method}: {chains} chains of {draws} draws, {self.divergences} divergences, "

@@ -42,7 +42,7 @@ class SMC:
     moves: int = 100
 
     def __post_init__(self) -> None:
-        as_kernel(self.kernel)
+        as_kernel(self.kernel, plain=True)
         as_count(self.moves, "moves")
 
 

@@ -18,8 +18,9 @@ class OutOfSteps(RuntimeError):
 
     def __init__(self, where: str):
         super().__init__(
-            f"the ODE solver ran out of steps {where}. If the system is stiff, pass "
-            "solver='kvaerno5' to ODE; otherwise raise its max_steps or narrow the prior"
+            f"the solver ran out of steps, or the simulator crashed, {where}. For a stiff ODE pass "
+            "solver='kvaerno5', and otherwise raise its max_steps or narrow the prior. For a "
+            "BlackBox see its last_error, and return NaN where the likelihood is truly zero"
         )
 
 
@@ -72,6 +73,18 @@ class AdaptiveModel(ForwardModel):
     @abc.abstractmethod
     def on_grid(self, steps: int) -> ForwardModel:
         """An independent fixed-step solution to check this one against."""
+
+
+class ExternalModel(ForwardModel):
+    """A model that runs outside JAX. Its runs are dear, and it may lack a derivative."""
+
+    @property
+    @abc.abstractmethod
+    def has_derivative(self) -> bool: ...
+
+    @abc.abstractmethod
+    def with_derivative(self) -> Self:
+        """The model with finite differences if it has nothing better, for the search for modes."""
 
 
 class FunctionModel(ForwardModel):

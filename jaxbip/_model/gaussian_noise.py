@@ -93,7 +93,10 @@ class GaussianObservations(Observations):
         return _whitening(self.noise, self.observed, u) if self.fixed is None else self.fixed
 
     def whitened_residual(self, prediction: jax.Array, u: PyTree) -> jax.Array:
-        return self._whitening(u)(jnp.where(self.observed, self.values - prediction, 0))
+        return self.whiten(self.values - prediction, u)
+
+    def whiten(self, residual: jax.Array, u: PyTree) -> jax.Array:
+        return self._whitening(u)(jnp.where(self.observed, residual, 0))
 
     def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
         return 0.5 * jnp.sum(self.whitened_residual(prediction, u) ** 2) + self.log_scale(u)

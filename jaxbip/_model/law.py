@@ -81,6 +81,15 @@ class Law(Module):
         return ()
 
     @property
+    def normals(self) -> int:
+        """How many standard normals `from_normals` takes; zero if the noise is not Gaussian."""
+        return 0
+
+    def from_normals(self, exact: Likelihood, normals: jax.Array) -> Likelihood:
+        """A realisation's likelihood, differentiable in its noise."""
+        raise NotImplementedError
+
+    @property
     def symmetric(self) -> bool:
         return False
 
@@ -116,6 +125,34 @@ class RandomPotential(Law):
     @property
     def keeps_constant(self) -> bool:
         return False
+
+
+class JointLikelihood(Likelihood):
+    """Of a dict with a law's normals under "", and the blocks of u."""
+
+    law: Law
+    exact: Likelihood
+    named: bool = eqx.field(static=True)
+
+    def _split(self, both: PyTree) -> tuple[Likelihood, PyTree]:
+        u = {name: value for name, value in both.items() if name}
+        return self.law.from_normals(self.exact, both[""]), u if self.named else u["u"]
+
+    def potential(self, u: PyTree) -> jax.Array:
+        likelihood, own = self._split(u)
+        return likelihood.potential(own)
+
+    def outputs(self, u: PyTree) -> tuple[jax.Array, Any]:
+        likelihood, own = self._split(u)
+        return likelihood.outputs(own)
+
+    def score(self, outputs: jax.Array, u: PyTree) -> jax.Array:
+        likelihood, own = self._split(u)
+        return likelihood.score(outputs, own)
+
+    @property
+    def constant(self) -> Any:
+        return self.exact.constant
 
 
 class Realisations(Module):

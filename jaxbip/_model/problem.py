@@ -11,7 +11,7 @@ from .._core.derivatives import guarded
 from .._core.functions import Function
 from .._core.inputs import PyTree
 from .._core.module import Module, replaced
-from .forward import AdaptiveModel, ForwardModel, FunctionModel
+from .forward import AdaptiveModel, ExternalModel, ForwardModel, FunctionModel
 from .gaussian_noise import GaussianNoise, GaussianObservations
 from .likelihood import BarePotential, DataLikelihood, Likelihood
 from .observations import DistributionObservations
@@ -115,6 +115,17 @@ class InverseProblem(Module):
             return u
 
         return model
+
+    @property
+    def is_external(self) -> bool:
+        return isinstance(self.forward, ExternalModel)
+
+    @property
+    def has_gradient(self) -> bool:
+        return not self.is_external or self.forward.has_derivative
+
+    def with_gradient(self) -> Self:
+        return self if self.has_gradient else self.with_forward(self.forward.with_derivative())
 
     def with_likelihood(self, likelihood: Likelihood) -> Self:
         return replaced(self, likelihood=likelihood)

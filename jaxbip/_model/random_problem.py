@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from .._batch.engine import row_count
 from .._batch.memory import require_memory
@@ -13,8 +14,9 @@ from .._batch.workers import progress_bar
 from .._core.functions import Function
 from .._core.inputs import PyTree, as_count, as_key, is_tracing, on_device
 from .._core.module import Module, replaced
-from .law import Law, Points, RandomForward, RandomPotential, Realisations
+from .law import JointLikelihood, Law, Points, RandomForward, RandomPotential, Realisations
 from .marginal import marginal_likelihood
+from .prior import Prior
 from .problem import InverseProblem, check_problem
 
 
@@ -91,6 +93,26 @@ class RandomProblem(Module):
         require_memory(count * row_count(points), f"potentials for {count} realisations")
         with progress_bar(count * row_count(points), "potentials", progress) as bar:
             return on_device(numbered.table(np.arange(count), Points(points), bar))
+
+    def stand_in(self, key: Any, realisations: int) -> InverseProblem:
+        """A fixed, cheap posterior near the marginal one, which guides and screens samplers."""
+        closed = self.law.marginal(self.exact.likelihood) is not None
+        return self.marginal(key, realisations) if closed or realisations > 1 else self.draw(key)
+
+    def joint(self) -> InverseProblem:
+        """The posterior of u and the approximation's Gaussian noise. Its u is the marginal one.
+
+        Its unknown is a dict, with the noise under "" and the blocks of u under their names.
+        """
+        if not self.law.normals:
+            raise ValueError("joint sampling needs a randomised solver with noise='gaussian'")
+        prior, noise = self.exact.prior, dist.Normal(np.zeros(self.law.normals), 1)
+        likelihood = JointLikelihood(
+            self.law, self.exact.likelihood, isinstance(prior.blocks, dict)
+        )
+        return replaced(
+            self.exact, prior=Prior({"": noise} | prior.named(prior.blocks)), likelihood=likelihood
+        )
 
     def realisations(self, key: Any, paired: bool) -> Realisations:
         return Realisations(self.law, self.exact.likelihood, as_key(key), paired)

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch.engine import map_chunks
+from .._batch.engine import map_chunks, map_rows
 from .._batch.workers import on_cpu
 from .._core.inputs import PyTree, check_choice, tree_size
-from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .gauss_newton import gauss_newton
 from .iteration import Descent, minimise
@@ -22,11 +21,14 @@ FEW_UNKNOWNS = 256
 _LARGE_PROBLEM = 2**17  # numbers; beyond it, padding a chunk costs more than dispatching one
 
 
-def choose_optimiser(optimiser: Any, prior: Prior) -> Any:
-    """L-BFGS is the more robust on rough models; CG gains from a white prior on many unknowns."""
+def choose_optimiser(optimiser: Any, problem: InverseProblem) -> Any:
+    """L-BFGS is the more robust on rough models.
+
+    Gauss-Newton needs fewer runs of a simulator, and gains from a white prior on many unknowns.
+    """
     if optimiser is None:
-        many = prior.dimension > FEW_UNKNOWNS
-        return "gauss-newton" if many and prior.white_mask.all() else "lbfgs"
+        many = problem.prior.dimension > FEW_UNKNOWNS and problem.prior.white_mask.all()
+        return "gauss-newton" if many or problem.is_external else "lbfgs"
     if not hasattr(optimiser, "update"):
         check_choice(optimiser, "optimiser, unless from optax,", ["lbfgs", "gauss-newton"])
     return optimiser
@@ -45,9 +47,12 @@ class Landscape:
     optimiser: Any = None
 
     def descend(self, starts: np.ndarray, max_steps: int) -> Descent:
-        shared = jax.device_put((self.problem, self.scale, float(self.of_u), max_steps))
-        optimiser = choose_optimiser(self.optimiser, self.problem.prior)
+        shared = jax.device_put(
+            (self.problem.with_gradient(), self.scale, float(self.of_u), max_steps)
+        )
+        optimiser = choose_optimiser(self.optimiser, self.problem)
         large = tree_size(self.problem) > _LARGE_PROBLEM or len(self.scale) > FEW_UNKNOWNS
+        large = large or self.problem.is_external
         size = (1 if large else 8) if on_cpu() else (8 if large else 256)
         found = map_chunks(functools.partial(_descend, optimiser=optimiser), shared, starts, size)
         point, energy, gradient = (np.asarray(part, float) for part in found[:3])
@@ -55,6 +60,9 @@ class Landscape:
 
     def evaluate(self, points: np.ndarray) -> Descent:
         """Energies and gradients. A descent of no steps needs no program of its own."""
+        if self.problem.is_external:  # its gradient would cost many runs
+            energies = map_rows(_energy, (self.problem, float(self.of_u)), points).astype(float)
+            return Descent(points, energies, np.nan * points, np.zeros(len(points), bool))
         return self.descend(points, 0)
 
     def with_tolerance(self, factor: float) -> "Landscape":
@@ -77,6 +85,10 @@ def energy_of(problem: InverseProblem, of_u: Any, w: jax.Array) -> jax.Array:
     log_density = problem.white_log_density(w)
     value = of_u * problem.prior.log_jacobian(w) - log_density
     return jnp.where(jnp.isfinite(value) | jnp.isnan(log_density), value, jnp.inf)
+
+
+def _energy(shared: Any, w: jax.Array) -> jax.Array:
+    return energy_of(shared[0], shared[1], w)
 
 
 def local_minimum(

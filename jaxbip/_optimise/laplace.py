@@ -79,7 +79,7 @@ def laplace(
     found = survey(problem, key)
     mode = found.modes[0]
     is_dense = isinstance(mode.factor, DenseRoot)
-    if method == "dense" and not is_dense:
+    if method == "dense" and not is_dense and not problem.is_external:
         mode = examine(found.landscape, mode.point)
     elif rank is not None or (method == "low-rank" and is_dense):
         generator = host_generator(0 if key is None else key)

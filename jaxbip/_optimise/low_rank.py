@@ -31,7 +31,7 @@ def low_rank_mode(
     """
     found = landscape.descend(point[None], MAX_STEPS)
     point, size = found.point[0], len(point)
-    shared = jax.device_put((landscape.problem, point, landscape.scale))
+    shared = jax.device_put((landscape.problem.with_gradient(), point, landscape.scale))
     spread, curved = map(np.asarray, _prior_spread(*shared))
 
     def products(rows: np.ndarray) -> np.ndarray:

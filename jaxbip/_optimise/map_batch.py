@@ -39,10 +39,19 @@ def map_estimates(
     if not isinstance(random, RandomProblem):
         raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
     prior, count = random.exact.prior, as_count(realisations, "realisations")
-    optimiser, max_steps = choose_optimiser(optimiser, prior), as_count(max_steps, "max_steps")
+    optimiser, max_steps = (
+        choose_optimiser(optimiser, random.exact),
+        as_count(max_steps, "max_steps"),
+    )
     require_memory(4 * count * prior.dimension, f"{count} MAP estimates")
     numbered = random.realisations(key, paired=False)
-    return estimate_each(survey(random.exact), numbered, count, optimiser, max_steps)
+    return estimate_each(
+        survey(random.stand_in(key, 8) if random.exact.is_external else random.exact),
+        numbered,
+        count,
+        optimiser,
+        max_steps,
+    )
 
 
 def estimate_each(

@@ -54,7 +54,7 @@ def map_estimate(
     check_problem(problem)
     prior = problem.prior
     starts = search_effort(problem)[1] if starts is None else as_count(starts, "starts")
-    max_steps, optimiser = as_count(max_steps, "max_steps"), choose_optimiser(optimiser, prior)
+    max_steps, optimiser = as_count(max_steps, "max_steps"), choose_optimiser(optimiser, problem)
     key, fixed = as_key(key), jax.lax.stop_gradient(problem) if is_traced(problem) else problem
     if start is not None:
         start = jax.lax.stop_gradient(fixed.prior.to_white(start))
@@ -64,7 +64,7 @@ def map_estimate(
         search = functools.partial(_search, key=key, starts=starts, optimiser=optimiser)
         found = with_enough_steps(lambda problem: search(problem, max_steps=max_steps), fixed)
     else:
-        found = _pure_search(fixed, key, start, max_steps, starts, optimiser)
+        found = _pure_search(fixed.with_gradient(), key, start, max_steps, starts, optimiser)
     point, energy, converged, failures = found
     if is_traced(problem):
         w = attached(problem, jnp.asarray(point))
@@ -84,7 +84,7 @@ def _search(problem: InverseProblem, key: Any, starts: int, optimiser: Any, max_
         raise OutOfSteps("at the best point found")
     if np.isinf(energy):
         raise RuntimeError("the optimiser ended where the potential is infinite; shorten its steps")
-    if len(point) <= FEW_UNKNOWNS:
+    if len(point) <= FEW_UNKNOWNS and not problem.is_external:
         mode = examine(scouts.landscape, point, polish=bool(converged))
         point, energy, converged = mode.point, mode.energy, mode.converged
     # A missed input can vanish at the mode that it caused, so other points are checked too.

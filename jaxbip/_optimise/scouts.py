@@ -27,7 +27,7 @@ _to_white = jax.jit(Prior.to_white)
 
 def search_effort(problem: InverseProblem) -> tuple[int, int]:
     """How many prior draws to screen, and from how many to descend."""
-    if problem.prior.dimension > FEW_UNKNOWNS:
+    if problem.prior.dimension > FEW_UNKNOWNS or problem.is_external:
         return 64, 4
     expensive = problem.likelihood.size > _MANY_DATA and _pilot_weights(problem) is None
     return (128, 8) if expensive else (1024, 32)
@@ -65,6 +65,10 @@ class Scouts:
             self.energies = np.concatenate([self._screen(p) for p in np.split(self.points, [32])])
         finite = np.flatnonzero(np.isfinite(self.energies))
         if not finite.size:
+            if (cause := getattr(problem.forward, "last_error", None)) is not None:
+                raise RuntimeError(
+                    f"the simulator failed on all {count} runs: {cause!r}"
+                ) from cause
             raise RuntimeError(f"the potential is infinite at all of {count} draws from the prior")
         # The best draws alternate with arbitrary ones, which reach other basins.
         mixed = np.stack([finite[np.argsort(self.energies[finite])], finite], axis=1).ravel()

@@ -17,6 +17,7 @@ from .curvature import Mode, examine
 from .descent import FEW_UNKNOWNS, MAX_STEPS, Landscape
 from .low_rank import low_rank_mode
 from .reference import check_reference
+from .roots import DenseRoot
 from .scouts import Scouts, leaders, search_effort
 
 _MOST_DENSE_UNKNOWNS = 4096
@@ -115,9 +116,14 @@ def _survey(problem: InverseProblem, key: Any) -> Survey:
 
 
 def _mode_near(point: np.ndarray, scouts: Scouts) -> Mode:
-    if len(point) <= FEW_UNKNOWNS:
+    if len(point) <= FEW_UNKNOWNS and not scouts.landscape.problem.is_external:
         return examine(scouts.landscape, point)
-    return low_rank_mode(scouts.landscape, point, scouts.generator)
+    # Differences of a simulator's differences would be noise, so it gets the Gauss-Newton Hessian.
+    mode = low_rank_mode(scouts.landscape, point, scouts.generator)
+    if len(point) > FEW_UNKNOWNS:
+        return mode
+    root = DenseRoot(mode.factor.as_matrix())
+    return dataclasses.replace(mode, factor=root, spread=root)
 
 
 def _place(point: np.ndarray, modes: list[Mode], scouts: Scouts) -> int:

@@ -1,0 +1,1 @@
+"""Gaussian-process emulators: the process, its designs, and the posteriors that it gives."""

@@ -1,0 +1,129 @@
+"""One chain for each realisation of a random problem."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import map_chunks
+from .._batch.memory import require_memory
+from .._batch.workers import on_cpu
+from .._core.inputs import as_count, as_key
+from .._core.module import replaced
+from .._model.random_problem import RandomProblem
+from .._optimise.descent import MAX_STEPS, each
+from .._optimise.gauss_newton import LocalModel, gauss_newton
+from .._optimise.search import survey
+from .chain import Chain, advance, first_log_step
+from .diagnostics import bulk_ess, r_hat
+from .frames import Frames
+from .methods import as_kernel, default_method, frames_and_starts
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleBatch:
+    """Draws of many sample posteriors, as (realisation, draw, ...), and their diagnostics."""
+
+    draws: dict[str, np.ndarray]
+    acceptance: np.ndarray
+    divergences: np.ndarray
+
+    def _of_each(self, diagnostic: Any) -> dict[str, np.ndarray]:
+        return {name: diagnostic(x.swapaxes(0, 1)[None]) for name, x in self.draws.items()}
+
+    @functools.cached_property
+    def ess(self) -> dict[str, np.ndarray]:
+        return self._of_each(bulk_ess)
+
+    @functools.cached_property
+    def r_hat(self) -> dict[str, np.ndarray]:
+        """Between the halves of each chain."""
+        return self._of_each(r_hat)
+
+
+def sample_each(
+    random: RandomProblem,
+    *,
+    key: Any,
+    realisations: int,
+    method: Any = "auto",
+    warmup: int = 200,
+    draws: int = 1000,
+) -> SampleBatch:
+    """A chain on `random.draw(fold_in(key, m))` for each m, from one compiled program.
+
+    Each realisation descends from the modes of the marginal posterior to its own, and builds its
+    frames there. A realisation that fails at all of them gives NaN.
+    """
+    if not isinstance(random, RandomProblem):
+        raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
+    count, key, prior = as_count(realisations, "realisations"), as_key(key), random.exact.prior
+    lengths = as_count(warmup, "warmup", minimum=0), as_count(draws, "draws", minimum=4)
+    require_memory(2 * count * lengths[1] * prior.dimension, f"{count} x {draws} draws")
+    guide = random.stand_in(key, 8)
+    automatic = isinstance(method, str) and method == "auto"
+    kernel = as_kernel(default_method(guide, exact=False) if automatic else method, plain=True)
+    if not kernel.preconditioned:
+        raise ValueError("method must be 'nuts' or a preconditioned kernel, such as 'laplace-pcn'")
+    found = survey(guide)
+    frames = frames_and_starts(found, found.landscape, kernel, 1, np.random.default_rng(0))[0]
+    shared = guide, random.realisations(key, paired=False), frames, kernel, found.landscape.scale
+    program, size = functools.partial(_chains, lengths=lengths), min(count, 2 if on_cpu() else 1024)
+    white, acceptance, divergences = map_chunks(
+        program, jax.device_put(shared), np.arange(count), size
+    )
+    u = prior.named(prior.to_u_rows(white.reshape(-1, prior.dimension)))
+    u = {name: rows.reshape(count, lengths[1], *rows.shape[1:]) for name, rows in u.items()}
+    return SampleBatch(u, acceptance, divergences)
+
+
+@functools.partial(jax.jit, static_argnames="lengths")
+def _chains(shared: Any, numbers: jax.Array, lengths: tuple[int, int]) -> Any:
+    (guide, numbered, shared_frames, kernel, scale), (warmup, draws) = shared, lengths
+
+    def run(number: jax.Array) -> Any:
+        likelihood = numbered.law.likelihood(numbered.exact, numbered.noise(number))
+        problem = guide.with_likelihood(likelihood)
+        frames = _own_frames(problem, shared_frames, scale)
+        # Realisations use the small numbers of this key.
+        key = jax.random.fold_in(jax.random.fold_in(numbered.key, 2**32 - 1), number)
+        log_step, origin = first_log_step(kernel, len(scale)) + 0 * scale[0], 0 * scale
+        chain = Chain.starting(jnp.argmax(frames.log_shares), kernel.unseen(origin), log_step)
+
+        def step(chain: Chain, i: Any) -> Any:
+            chain, info = advance(
+                problem, frames, kernel, jax.random.fold_in(key, i), chain, i <= warmup
+            )
+            w = frames.to_white(chain.label, chain.state.x)
+            return chain, (jnp.where(jnp.isfinite(frames.log_shares).any(), w, jnp.nan), *info[:2])
+
+        records = jax.lax.scan(step, chain, jnp.arange(1 + warmup + draws))[1]
+        white, acceptance, diverging = (part[1 + warmup :] for part in records)
+        return white, acceptance.mean(), diverging.sum()
+
+    return each(run, numbers)
+
+
+def _own_frames(problem: Any, frames: Frames, scale: jax.Array) -> Frames:
+    def moved(frame: Any) -> Any:
+        centre, root = frame
+        end = gauss_newton(problem, scale, 0.0, centre, MAX_STEPS)
+        if frames.is_dense:
+            lower = jnp.linalg.cholesky(LocalModel(problem, end.point, 0.0).dense()[1])
+            own = replaced(
+                root,
+                matrix=jnp.linalg.inv(lower.T),
+                inverse=lower.T,
+                log_det=-jnp.sum(jnp.log(jnp.diagonal(lower))),
+            )
+            root = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(own.log_det), a, b), own, root)
+        return (
+            end.point,
+            root,
+            jnp.nan_to_num(root.log_det - end.energy, nan=-jnp.inf, neginf=-jnp.inf),
+        )
+
+    return Frames(*jax.lax.map(moved, (frames.centres, frames.roots)))

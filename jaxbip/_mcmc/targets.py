@@ -1,0 +1,84 @@
+"""From a problem and a method to what a chain runs on."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .._core.inputs import child_key
+from .._core.module import replaced
+from .._model.meshes import on_one_mesh
+from .._model.prior import same_prior
+from .._model.problem import InverseProblem, check_problem
+from .._model.random_problem import RandomProblem
+from .delayed import DelayedAcceptance, Screened
+from .estimated import Estimated, PseudoMarginal
+from .folding import folded
+from .kernel import Kernel
+from .methods import RANDOM_METHODS
+
+_STAND_IN_REALISATIONS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`guide` is the problem whose modes give the frames, and `exact` the one that runs, if any."""
+
+    guide: InverseProblem
+    exact: InverseProblem | None = None
+    random: RandomProblem | None = None
+
+    def density(self, guide: InverseProblem) -> Any:
+        """What has `white_log_density`, given the guide with its solver's settings."""
+        if self.random is not None:
+            return Estimated(self.random)
+        return folded(guide) if self.exact is None else Screened(self.exact, guide)
+
+
+def as_target(
+    problem: Any, kernel: Kernel, generator: np.random.Generator
+) -> tuple[Target, Kernel]:
+    """An ordinary kernel never sees a likelihood that is redrawn."""
+    is_random = isinstance(problem, RandomProblem)
+    if isinstance(kernel, PseudoMarginal):
+        if not is_random:
+            raise ValueError("this method needs a RandomProblem, got an InverseProblem")
+        return Target(
+            problem.stand_in(child_key(generator), _STAND_IN_REALISATIONS), random=problem
+        ), kernel
+    if not isinstance(kernel, DelayedAcceptance):
+        return Target(problem), kernel
+    exact, screen = problem.exact if is_random else problem, kernel.screen
+    if screen is None:
+        if not is_random:
+            raise ValueError(
+                "delayed acceptance needs a RandomProblem, or jb.kernels.DelayedAcceptance(screen)"
+            )
+        screen = problem.stand_in(child_key(generator), 1)
+    prior, (exact, screen) = exact.prior, on_one_mesh(exact, screen)
+    if exact.prior is not prior or not same_prior(prior, screen.prior):
+        raise ValueError("the screen must have the problem's prior, or that on a coarser grid")
+    return Target(screen, exact), replaced(kernel, screen=None)
+
+
+def resolved(problem: Any, method: Any) -> tuple[Any, Any, int]:
+    """The problem to sample, the method, and how many leading white coordinates to hide."""
+    if not isinstance(problem, RandomProblem):
+        check_problem(problem)
+        if isinstance(method, str) and method == "joint":
+            raise ValueError("method='joint' needs a RandomProblem, got an InverseProblem")
+        return problem, method, 0
+    name = method if isinstance(method, str) else None
+    if name in RANDOM_METHODS or isinstance(method, PseudoMarginal | DelayedAcceptance):
+        return problem, method, 0
+    if name == "joint":
+        joint = problem.joint()
+        return joint, "auto", joint.prior.dimension - problem.exact.prior.dimension
+    if problem.law.marginal(problem.exact.likelihood) is not None:
+        return problem.marginal(), method, 0
+    if name == "auto":
+        return problem, "pseudo-marginal", 0
+    raise ValueError(
+        f"this RandomProblem's marginal has no closed form, so method must be 'joint' or one of "
+        f"{', '.join(map(repr, RANDOM_METHODS))}; or sample its .draw(key) or .marginal(key, n)"
+    )
