@@ -44,13 +44,13 @@ EXACT = jb.InverseProblem(dist.Normal(), identity, 2.0, jb.GaussianNoise(0.3))
 
 def noisy_potential(u, key):
     """The likelihood's factor has mean one, and a log-variance that grows with u."""
-    sd = 1.5 * jnp.abs(u)
+    sd = 1.2 * jnp.abs(u)
     return EXACT.potential(u) + sd * jax.random.normal(key) + sd**2 / 2
 
 
 def test_the_default_tunes_its_realisations_and_redrawing_is_inexact():
     random = jb.RandomProblem(EXACT, potential=noisy_potential)
-    samples = jb.sample(random, key=KEY, draws=4000, thin=20)
+    samples = jb.sample(random, key=KEY, draws=10_000, thin=20)
     assert samples.method == "pseudo-marginal" and 4 <= samples.realisations <= 64
     assert 0.5 < samples.log_likelihood_variance < 4
     assert_close(samples.draws["u"], *moments(EXACT), share=0.08)

@@ -151,7 +151,7 @@ def test_a_study_on_posterior_draws_when_weights_degenerate():
         ({"sizes": [4, 4]}, "distinct"),
         ({"sizes": [0]}, "sizes must be"),
         ({"realisations": 1}, "realisations must be"),
-        ({"approximate": lambda n: DECAY}, "must return a RandomProblem"),
+        ({"approximate": lambda n: DECAY.prior}, "must return a RandomProblem"),
         ({"problem": located()}, "same prior"),
         ({"points": 10**13}, "memory"),
     ],

@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 
 
-def philox(key: jax.Array) -> jax.Array:
-    """On a CPU this generator takes half the time of the default one."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-
-
 def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    flat = jax.random.bits(philox(key), (math.prod(shape),), jnp.uint32)
-    return jax.lax.optimization_barrier(flat).reshape(shape)
+    """32-bit words. The generator makes 64 bits at a time, so double precision keeps them all."""
+    count, wide = math.prod(shape), jax.dtypes.canonicalize_dtype(jnp.uint64)
+    bits = jax.random.bits(key, (math.ceil(4 * count / wide.itemsize),), wide)
+    words = jax.lax.bitcast_convert_type(jax.lax.optimization_barrier(bits), jnp.uint32)
+    return words.ravel()[:count].reshape(shape)
 
 
 def quick_normals(key: jax.Array, count: int, uniforms: int) -> tuple[jax.Array, jax.Array]:

@@ -137,8 +137,8 @@ def _realisation_error(plain: Estimate, estimate: Estimate) -> float:
 
 def posterior_blocks(problem: InverseProblem, generator: np.random.Generator) -> np.ndarray:
     """White posterior draws, as nearly independent blocks: (blocks, draws, dimension)."""
-    for draws in (2048, 8192):
-        samples = sample(problem, key=child_key(generator), draws=draws, warmup=draws // 2)
+    for draws in (4096, 16384):
+        samples = sample(problem, key=child_key(generator), draws=draws, warmup=draws // 4)
         if samples.converged and samples.divergences - samples.failures <= 0.01 * 4 * draws:
             return samples.white_draws.reshape(_REPLICATES, -1, problem.prior.dimension).astype(
                 float

@@ -30,7 +30,7 @@ def random_features(key: jax.Array, smoothness: Any, count: int, inputs: int) ->
     is_matern = jnp.isfinite(smoothness)
     scales = 0.7 * jnp.where(is_matern, 300.0, 7.0) ** jnp.linspace(0, 1, _SCALES)
     frequencies = (
-        jax.random.normal(direction_key, (count, inputs)) * jnp.resize(scales, count)[:, None]
+        jax.random.normal(direction_key, (count, inputs)) * jnp.resize(scales, (count,))[:, None]
     )
     squared, nu = jnp.sum(frequencies**2, axis=1), jnp.where(is_matern, smoothness, 1)
     power = nu + inputs / 2

@@ -12,7 +12,7 @@ from scipy.stats import qmc
 from .._batch.engine import map_rows
 from .._batch.memory import power_of_two_above
 from .._batch.workers import progress_bar
-from .._mcmc.function_space import PCN
+from .._mcmc.methods import as_kernel
 from .._mcmc.smc import run_smc
 from .._model.likelihood import Likelihood
 from .._model.prior import Prior
@@ -30,12 +30,13 @@ def sobol(prior: Prior, count: int, generator: np.random.Generator) -> np.ndarra
 
 
 def grid(prior: Prior, count: int) -> np.ndarray:
-    """The largest grid of prior quantiles with at most `count` points."""
+    """The largest even grid of at most `count` points. It reaches further out as it grows."""
     side = int(count ** (1 / prior.dimension) + 1e-9)
     if side < 2:
         raise ValueError(f"a grid needs at least {2**prior.dimension} runs, got {count}")
     places = np.indices((side,) * prior.dimension).reshape(prior.dimension, -1).T
-    return _from_cube(prior, (places + 0.5) / side)
+    low, high = _from_cube(prior, np.outer([side**-2, 1 - side**-2], np.ones(prior.dimension)))
+    return low + (high - low) * places / (side - 1)
 
 
 def _from_cube(prior: Prior, shares: np.ndarray) -> np.ndarray:
@@ -61,7 +62,7 @@ def particles(
     """White draws of the posterior, with its likelihood raised to `power`."""
     problem = problem.with_likelihood(_Tempered(problem.likelihood, np.asarray(power, float)))
     with progress_bar(100, "design", False) as bar:
-        kernel = PCN(preconditioned=True)
+        kernel = as_kernel("laplace-pcn")
         return run_smc(problem, kernel, _MOVES, (1, _PARTICLES), generator, bar).points[0]
 
 

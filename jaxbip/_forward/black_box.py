@@ -106,6 +106,7 @@ def _ask_server(model: Any, config: Any, sizes: list[int], u: Any) -> np.ndarray
 def _on_host(runner: Runner, shape: Shape, u: PyTree) -> tuple[jax.Array, jax.Array]:
     """One callback serves a whole `vmap`, so that the pool gets the whole batch."""
     dtype, template = float_dtype(), jax.tree.map(jnp.shape, jax.tree.leaves(u))
+    structure: Any
     structure, template = jax.tree.structure(u), [tuple(each) for each in template]
 
     def run(leaves: list[Any]) -> Any:

@@ -41,7 +41,9 @@ def advance(
     state, info = kernel.transition(energy, key, chain.state, step_size)
     moved = Chain(label, state, chain.averaging)
     if kernel.step_size is None:
-        moved = moved._replace(averaging=_adapted(kernel, chain, info, adapting & ~unseen))
+        moved = moved._replace(
+            averaging=_adapted(kernel, chain, info, adapting & ~unseen & info.tunes)
+        )
     return _jump(problem, frames, kernel, jump_key, moved) if jumps else moved, info
 
 

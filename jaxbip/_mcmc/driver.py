@@ -77,24 +77,27 @@ class Chains:
         """Adapt the steps, in stages.
 
         Between stages, dense Laplace frames are refitted, and `retune(self, points)` may give
-        another kernel.
+        another kernel. Of a hierarchical problem's points it gets only the hyperparameters.
         """
         refits = self.kernel.preconditioned and self.frames.is_dense
         shares = np.cumsum([0, *_WARMUP_SHARES]) if refits or retune else np.arange(2)
         stages = [n for n in np.diff(np.round(length * shares)).astype(int) if n]
+        watched = (self.problem.prior.hyperparameters or self.problem.prior).dimension
         for stage, steps in enumerate(stages, 1):
-            blocks = self.run(steps, 1, bar, adapting=True)
-            if stage == len(stages):
-                for _ in blocks:
-                    pass
+            width = watched * (stage < len(stages))
+            blocks = [
+                (trace.labels, trace.points[..., :width].copy())
+                for trace in self.run(steps, 1, bar, adapting=True)
+            ]
+            if not width:
                 return
-            labels, points = (np.hstack(parts) for parts in zip(*(trace[:2] for trace in blocks)))
-            late = labels[:, steps // 5 :], points[:, steps // 5 :]
-            frames = self.frames.refitted(*late) if refits else self.frames
+            labels, points = (np.hstack(parts)[:, steps // 5 :] for parts in zip(*blocks))
+            frames = self.frames.refitted(labels, points) if refits else self.frames
             if retune is not None:
-                rows = late[1].reshape(-1, points.shape[-1])
-                self.kernel = retune(self, self.generator.choice(rows, 16))
-            self._restart(frames, labels[:, -1], points[:, -1], self.chains.log_step)
+                self.kernel = retune(self, points.reshape(-1, width))
+            label, x = self.chains.label, self.chains.state.x
+            ends = np.array([self.frames.to_white(*each) for each in zip(label, x)])
+            self._restart(frames, label, ends, self.chains.log_step)
 
     def run(self, draws: int, thin: int, bar: Any, adapting: bool = False) -> Iterator[Trace]:
         most = max(1, _block_length(self.problem.prior.dimension) // max(1, thin // 20))

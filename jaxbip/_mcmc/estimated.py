@@ -7,18 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._batch.engine import row_count
 from .._batch.memory import require_memory
 from .._core.inputs import PyTree, as_count, check_choice, child_key
 from .._core.module import Module, replaced
+from .._core.randomness import quick_normals
 from .._model.law import Points
 from .._model.marginal import log_sum
 from .._model.prior import Prior
 from .._model.random_problem import RandomProblem
-from .function_space import PCN, accepted, proposed
-from .kernel import Info, State
+from .function_space import PCN, metropolis
+from .kernel import Info, State, chosen
 
 _BLOCKS, _MOST_REALISATIONS, _LARGEST_VARIANCE = 4, 512, 2.0
 _PILOT_POINTS, _PILOT_GROUPS = 16, 16
+_SHARE_ON_SAME_NOISE, _FREEDOM = 1 / 8, 6
 
 
 class Estimated(Module):
@@ -34,6 +37,18 @@ class Estimated(Module):
         """In antithetic pairs, where the law has them and `count` is even."""
         numbered = self.random.realisations(key, self.random.law.symmetric and count % 2 == 0)
         return jax.vmap(numbered.noise)(jnp.arange(count))
+
+    def refreshed(self, key: jax.Array, noises: PyTree, whole: bool = False) -> PyTree:
+        """The noises with one of up to four blocks drawn again, or the `whole` of them."""
+        count = row_count(noises)
+        unit = 1 + (self.random.law.symmetric and count % 2 == 0)
+        blocks = 1 if whole else max(b for b in range(1, _BLOCKS + 1) if count % (b * unit) == 0)
+        place_key, noise_key = jax.random.split(key)
+        first = jax.random.randint(place_key, (), 0, blocks) * (count // blocks)
+        fresh = self.noises(noise_key, count // blocks)
+        return jax.tree.map(
+            lambda x, new: jax.lax.dynamic_update_slice_in_dim(x, new, first, 0), noises, fresh
+        )
 
     def white_log_density(self, w: jax.Array, noises: PyTree) -> jax.Array:
         law, exact, u = self.random.law, self.random.exact.likelihood, self.prior.to_u(w)
@@ -52,8 +67,21 @@ class Estimated(Module):
         return float(np.mean(np.var(np.maximum(estimates, estimates.max() - 1e3), axis=0, ddof=1)))
 
 
+def _student_proposal(key: jax.Array, x: jax.Array, angle: Any) -> tuple[Any, Any, Any]:
+    """A pCN proposal that is reversible for a Student-t, a uniform, and the rise in log t.
+
+    A marginal posterior has heavy tails, in which long Gaussian steps would stick.
+    """
+    size = len(x)
+    normals, (uniform,) = quick_normals(key, 2 * size + _FREEDOM, uniforms=1)
+    before = _FREEDOM + jnp.sum(x**2)
+    scale = jnp.sqrt(before / jnp.sum(normals[size:] ** 2))
+    moved = jnp.cos(angle) * x + jnp.sin(angle) * scale * normals[:size]
+    return moved, uniform, (_FREEDOM + size) / 2 * jnp.log(before / (_FREEDOM + jnp.sum(moved**2)))
+
+
 class PseudoMarginal(PCN):
-    """pCN on an unbiased estimate of the marginal likelihood, kept until a move is accepted.
+    """Heavy-tailed pCN on an unbiased likelihood estimate, kept until a move is accepted.
 
     Its target is exactly the marginal posterior.
 
@@ -74,7 +102,7 @@ class PseudoMarginal(PCN):
 
     @property
     def usual_acceptance(self) -> float:
-        return 0.2
+        return 0.4
 
     def tuned(self, target: Estimated, points: np.ndarray, generator: Any) -> "PseudoMarginal":
         count = self.realisations or 1 + target.random.law.symmetric
@@ -91,29 +119,18 @@ class PseudoMarginal(PCN):
     def evaluated(self, energy: Any, state: State) -> State:
         return state._replace(energy=energy(state.x, state.memory))
 
-    def _refreshed(self, energy: Any, key: jax.Array, noises: PyTree) -> PyTree:
-        count, target = self.realisations or 1, energy.target
-        unit = 1 + (target.random.law.symmetric and count % 2 == 0)
-        blocks = (
-            1
-            if self.refresh == "all"
-            else max(b for b in range(1, _BLOCKS + 1) if count % (b * unit) == 0)
-        )
-        place_key, noise_key = jax.random.split(key)
-        first = jax.random.randint(place_key, (), 0, blocks) * (count // blocks)
-        fresh = target.noises(noise_key, count // blocks)
-        return jax.tree.map(
-            lambda x, new: jax.lax.dynamic_update_slice_in_dim(x, new, first, 0), noises, fresh
-        )
-
     def transition(
         self, energy: Any, key: jax.Array, state: State, step_size: Any
     ) -> tuple[State, Info]:
-        move_key, noise_key = jax.random.split(key)
-        x, uniform = proposed(move_key, state.x, step_size)
-        noises = self._refreshed(energy, noise_key, state.memory)
-        proposal = self.evaluated(energy, State(x, None, None, noises))
-        return accepted(uniform, state, proposal, self.realisations)
+        move_key, noise_key, kind_key = jax.random.split(key, 3)
+        x, uniform, gain = _student_proposal(move_key, state.x, step_size)
+        # Fresh noise rejects steps however short, so only moves without it tune their length.
+        same = jax.random.uniform(kind_key) < _SHARE_ON_SAME_NOISE
+        fresh = energy.target.refreshed(noise_key, state.memory, self.refresh == "all")
+        proposal = self.evaluated(energy, State(x, None, None, chosen(same, state.memory, fresh)))
+        rise = proposal.energy - state.energy + gain
+        moved, info = metropolis(uniform, state, proposal, rise, self.realisations)
+        return moved, info._replace(tunes=same)
 
 
 class MonteCarloWithinMetropolis(PseudoMarginal):

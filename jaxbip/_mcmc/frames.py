@@ -1,5 +1,6 @@
 """Affine coordinates around each mode, in which the posterior is nearly white."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._optimise.roots import DenseRoot, Root, stacked
+from .._optimise.roots import DenseRoot, LowRankRoot, Root, stacked
 
 
 class Frames(NamedTuple):
@@ -20,6 +21,10 @@ class Frames(NamedTuple):
     @classmethod
     def around(cls, centres: Any, roots: Sequence[Root], log_shares: Any) -> "Frames":
         return cls(np.array(centres), stacked(roots), np.asarray(log_shares, float))
+
+    @classmethod
+    def identity(cls, dimension: int) -> "Frames":
+        return cls.around([np.zeros(dimension)], [LowRankRoot.diagonal(np.ones(dimension))], [0])
 
     def root(self, label: Any) -> Root:
         return jax.tree.map(lambda leaf: leaf[label if len(leaf) > 1 else 0], self.roots)
@@ -63,7 +68,8 @@ class Frames(NamedTuple):
         return Frames.around(centres, roots, self.log_shares)
 
 
-class FrameEnergy(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FrameEnergy:
     """The energy that a kernel sees. `target` has `white_log_density`."""
 
     target: Any

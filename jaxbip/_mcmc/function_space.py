@@ -36,16 +36,10 @@ def metropolis(
     return chosen(accept, proposal, state), info
 
 
-def proposed(key: jax.Array, x: jax.Array, step_size: Any) -> tuple[jax.Array, jax.Array]:
+def _proposed(key: jax.Array, x: jax.Array, step_size: Any) -> tuple[jax.Array, jax.Array]:
     """The pCN proposal, and a uniform variable to accept it with."""
     normals, (uniform,) = quick_normals(key, len(x), uniforms=1)
     return _rotated(x, normals, step_size)[0], uniform
-
-
-def accepted(uniform: Any, state: State, proposal: State, evaluations: Any) -> tuple[State, Info]:
-    return metropolis(
-        uniform, state, proposal, _remainder(proposal) - _remainder(state), evaluations
-    )
 
 
 class _Rotating(Kernel):
@@ -68,8 +62,9 @@ class PCN(_Rotating):
     def transition(
         self, energy: Energy, key: jax.Array, state: State, step_size: Any
     ) -> tuple[State, Info]:
-        x, uniform = proposed(key, state.x, step_size)
-        return accepted(uniform, state, self.init(energy, x), 1)
+        x, uniform = _proposed(key, state.x, step_size)
+        proposal = self.init(energy, x)
+        return metropolis(uniform, state, proposal, _remainder(proposal) - _remainder(state), 1)
 
 
 class HMC(_Rotating):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._core.inputs import as_number, as_positive
 from .._core.module import Module
 
-Energy = Callable[[jax.Array], jax.Array]
+Energy = Callable[..., jax.Array]
 UNSEEN = 1e30
 
 
@@ -29,6 +29,7 @@ class Info(NamedTuple):
     diverging: Any
     evaluations: Any
     failed_at: Any  # the position at which the model failed, or NaN
+    tunes: Any = True  # whether the acceptance says something about the step size
 
 
 def chosen(condition: Any, a: Any, b: Any) -> Any:

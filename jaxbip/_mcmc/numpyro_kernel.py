@@ -13,13 +13,12 @@ from numpyro.util import is_prng_key
 from .._core.inputs import PyTree
 from .._model.problem import InverseProblem
 from .._model.random_problem import RandomProblem
-from .._optimise.search import survey
 from .chain import Chain, advance, first_log_step
 from .estimated import PseudoMarginal
-from .frames import FrameEnergy
+from .frames import FrameEnergy, Frames
 from .kernel import State
 from .methods import as_kernel, default_method, frames_and_starts
-from .targets import as_target, resolved
+from .targets import Compound, as_target, resolved
 
 _STARTS = 64
 
@@ -44,22 +43,23 @@ class NumPyroKernel(MCMCKernel):
     sample_field = "white"
     default_fields = ("white",)
 
-    def __init__(self, problem: InverseProblem | RandomProblem, method: Any = "auto"):
-        sampled, method, self.hidden = resolved(problem, method)
-        automatic, generator = (
-            isinstance(method, str) and method == "auto",
-            np.random.default_rng(0),
-        )
-        kernel = as_kernel(default_method(sampled, exact=False) if automatic else method)
-        target, kernel = as_target(sampled, kernel, generator)
-        found = survey(target.guide)
-        frames, _, starts = frames_and_starts(found, found.landscape, kernel, _STARTS, generator)
-        density, self.prior = (
-            target.density(found.problem),
-            getattr(problem, "exact", problem).prior,
-        )
-        if isinstance(kernel, PseudoMarginal):
-            kernel = kernel.tuned(density, starts, generator)
+    def __init__(self, problem: InverseProblem | RandomProblem | Compound, method: Any = "auto"):
+        generator = np.random.default_rng(0)
+        self.prior = (problem.exact if isinstance(problem, RandomProblem) else problem).prior
+        if isinstance(problem, Compound):
+            _, density, kernel, starts, *_ = problem.sampler(method, None, _STARTS, generator)
+            frames, self.hidden = Frames.identity(self.prior.dimension), 0
+        else:
+            sampled, method, self.hidden = resolved(problem, method)
+            kernel = as_kernel(default_method(sampled, exact=False) if method == "auto" else method)
+            target, kernel = as_target(sampled, kernel, generator)
+            found = target.survey()
+            frames, _, starts = frames_and_starts(
+                found, found.landscape, kernel, _STARTS, generator
+            )
+            density = target.density(found.problem)
+            if isinstance(kernel, PseudoMarginal):
+                kernel = kernel.tuned(density, starts, generator)
         parts = jax.device_put((density, frames, starts, kernel))
         self.problem, self.frames, self.starts, self.kernel = parts
 

@@ -34,9 +34,9 @@ class Recorder:
     def start(self, root: Root | None) -> None:
         """`root` says which directions are worth monitoring where there are too many for all."""
         size, total = self.prior.dimension, self.shape[0] * self.shape[1]
-        self.directions = (
-            None if size <= FEW_UNKNOWNS else _directions(None if self.hidden else root, size)
-        )
+        leading = getattr(self.prior.hyperparameters, "dimension", 0)
+        root = None if self.hidden else root
+        self.directions = None if size <= FEW_UNKNOWNS else _directions(root, size, leading)
         self.white = np.empty((*self.shape, size), float_dtype()) if self.keep is None else None
         self.due = np.linspace(0, total - 1, min(total, _SPOT_CHECKS)).astype(int)
         self.spots: list[np.ndarray] = []
@@ -90,12 +90,12 @@ class Recorder:
         )
 
 
-def _directions(root: Root | None, size: int) -> np.ndarray:
+def _directions(root: Root | None, size: int, leading: int) -> np.ndarray:
     """The best-informed directions, others down the spectrum, and some coordinates."""
     rows = np.zeros((0, size)) if root is None else root.informed()
     spread = np.linspace(0, len(rows) - 1, min(len(rows), _MONITORS)).astype(int)
     chosen = np.union1d(np.arange(min(len(rows), _MONITORS)), spread)
-    places = np.unique(np.geomspace(1, size, _MONITORS).astype(int) - 1)
+    places = np.union1d(np.arange(leading), np.geomspace(1, size, _MONITORS).astype(int) - 1)
     return np.vstack([rows[chosen], places[:, None] == np.arange(size)])
 
 
@@ -108,4 +108,5 @@ def _as_functions(keep: Any, prior: Prior) -> dict[str, Callable[..., Any]]:
 def _kept(shared: Any, w: jax.Array) -> tuple[PyTree, PyTree]:
     prior, keep = shared
     u = prior.to_u(w)
-    return {name: jnp.asarray(function(u)) for name, function in keep.items()}, prior.named(u)
+    kept = {name: u[name] for name in getattr(prior.hyperparameters, "blocks", ())}
+    return kept | {name: jnp.asarray(f(u)) for name, f in keep.items()}, prior.named(u)

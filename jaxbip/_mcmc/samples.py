@@ -86,7 +86,8 @@ class Samples:
         return bool(np.all(r_hat(self.monitors) < 1.02) and np.all(bulk_ess(self.monitors) >= 100))
 
     def __repr__(self) -> str:
-        entries = ((name, at) for name, x in self.draws.items() for at in np.ndindex(x.shape[2:]))
+        names = dict.fromkeys([*getattr(self.prior.hyperparameters, "blocks", ()), *self.draws])
+        entries = ((name, at) for name in names for at in np.ndindex(self.draws[name].shape[2:]))
         rows = []
         for name, at in itertools.islice(entries, _MOST_ROWS):
             values = self.draws[name][:, :, *at].astype(float)

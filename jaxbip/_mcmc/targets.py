@@ -1,23 +1,52 @@
 """From a problem and a method to what a chain runs on."""
 
+import abc
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._batch.engine import map_rows
 from .._core.inputs import child_key
-from .._core.module import replaced
+from .._core.module import Module, replaced
 from .._model.meshes import on_one_mesh
 from .._model.prior import same_prior
-from .._model.problem import InverseProblem, check_problem
+from .._model.problem import InverseProblem, check_problem, white_potential
 from .._model.random_problem import RandomProblem
+from .._optimise.search import Survey, survey
 from .delayed import DelayedAcceptance, Screened
 from .estimated import Estimated, PseudoMarginal
 from .folding import folded
 from .kernel import Kernel
 from .methods import RANDOM_METHODS
 
-_STAND_IN_REALISATIONS = 8
+STAND_IN_REALISATIONS = 8
+_SCREEN_PROBES, _POOR_SCREEN = 16, 0.5  # the latter is an sd of the screen's error in Phi
+
+
+class Sampler(NamedTuple):
+    """A kernel that is ready to run on `density`, with white points for chains to start at."""
+
+    name: str
+    density: Any
+    kernel: Kernel
+    starts: np.ndarray
+    retune: Callable[[Any, np.ndarray], Kernel] | None
+    check: Callable[[np.ndarray], None]  # of white draws from the run
+
+
+class Compound(Module):
+    """A problem that brings its own samplers."""
+
+    @property
+    @abc.abstractmethod
+    def prior(self) -> Any: ...
+
+    @abc.abstractmethod
+    def sampler(
+        self, method: Any, target_acceptance: Any, chains: int, generator: np.random.Generator
+    ) -> Sampler: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +63,20 @@ class Target:
             return Estimated(self.random)
         return folded(guide) if self.exact is None else Screened(self.exact, guide)
 
+    def survey(self) -> Survey:
+        """The guide's modes; or the exact ones, if the guide is a screen that lies far off."""
+        found = survey(self.guide)
+        if self.exact is None:
+            return found
+        probes = found.modes[0].draws(np.random.default_rng(0), _SCREEN_PROBES)
+        exact, cheap = (map_rows(white_potential, p, probes) for p in (self.exact, found.problem))
+        gaps = (exact - cheap)[np.isfinite(exact) & np.isfinite(cheap)]
+        if len(gaps) > _SCREEN_PROBES / 2 and gaps.std() < _POOR_SCREEN:
+            return found
+        own = survey(self.exact)
+        landscape = dataclasses.replace(own.landscape, problem=found.problem)
+        return dataclasses.replace(own, landscape=landscape)
+
 
 def as_target(
     problem: Any, kernel: Kernel, generator: np.random.Generator
@@ -44,7 +87,7 @@ def as_target(
         if not is_random:
             raise ValueError("this method needs a RandomProblem, got an InverseProblem")
         return Target(
-            problem.stand_in(child_key(generator), _STAND_IN_REALISATIONS), random=problem
+            problem.stand_in(child_key(generator), STAND_IN_REALISATIONS), random=problem
         ), kernel
     if not isinstance(kernel, DelayedAcceptance):
         return Target(problem), kernel

@@ -87,6 +87,11 @@ class Prior(Module):
         return np.repeat([block.is_white for block in self._list], self._sizes)
 
     @property
+    def hyperparameters(self) -> "Prior | None":
+        """The prior of the leading coordinates of w, if the rest of the prior depends on them."""
+        return None
+
+    @property
     def is_proper(self) -> bool:
         key = jax.random.key(0)
         return all(jax.eval_shape(lambda b=b: b.sampled_white(key, 1)).ndim for b in self._list)
@@ -144,7 +149,7 @@ class Prior(Module):
     def to_u_rows(self, points: np.ndarray) -> PyTree:
         """`to_u` for each row, on the host."""
         return map_chunks(
-            vectorised(Prior.to_u), self, points, min(1024, 1 + 2**20 // self.dimension)
+            vectorised(type(self).to_u), self, points, min(1024, 1 + 2**20 // self.dimension)
         )
 
     def to_u_compiled(self, w: np.ndarray) -> PyTree:

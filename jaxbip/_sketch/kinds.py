@@ -16,7 +16,7 @@ import scipy.fft
 
 from .._core.inputs import PyTree, epsilon
 from .._core.module import Module
-from .._core.randomness import philox, random_words
+from .._core.randomness import random_words
 
 _DENSE_BLOCK, _SPARSE_BLOCK, _LONGEST_BLOCK = 2**19, 2**21, 2**20
 _UNROLLED = 8  # gathers in one kernel, so that the sums stay in registers
@@ -62,7 +62,7 @@ class Kind(Module):
 class Gaussian(Kind):
     def draw(self, key: jax.Array, length: int) -> jax.Array:
         # Apart, the generator and the inverse error function each vectorise.
-        uniform = jax.random.uniform(philox(key), (self.size * length,), float, epsilon() - 1, 1)
+        uniform = jax.random.uniform(key, (self.size * length,), float, epsilon() - 1, 1)
         normals = math.sqrt(2) * jax.lax.erf_inv(jax.lax.optimization_barrier(uniform))
         return normals.reshape(self.size, length)
 
