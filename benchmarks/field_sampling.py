@@ -2,9 +2,7 @@
 
 import json
 import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import jax
@@ -14,7 +12,7 @@ from numpyro.infer import MCMC, NUTS
 import jaxbip as jb
 from jaxbip._mcmc.diagnostics import bulk_ess
 
-from .timing import in_fresh_process, print_table, race, seconds
+from .timing import in_fresh_process, in_peer_python, print_table, race, seconds
 
 REFERENCE = Path(__file__).parents[2] / "shared/data/aristoff_bangerth"
 BETA, STEPS = 0.2, 20_000
@@ -25,19 +23,8 @@ def cuqipy_step(problem):
     zeros = np.zeros(problem.prior.dimension)
     matrix = jax.jacrev(lambda w: problem.forward(problem.prior.to_u(w)))(zeros)
     start = problem.prior.to_white(jb.laplace(problem).sample(0, 1)[0])
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/problem.npz"
-        np.savez(
-            path, matrix=matrix, data=problem.data, sd=0.1, beta=BETA, start=start, steps=STEPS
-        )
-        command = [
-            os.environ["PEER_PYTHON"],
-            "-P",
-            Path(__file__).with_name("cuqipy_pcn.py"),
-            path,
-        ]
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+    task = {"matrix": matrix, "data": problem.data, "start": start}
+    return in_peer_python("cuqipy_pcn.py", sd=0.1, beta=BETA, steps=STEPS, **task)
 
 
 def pcn_steps():

@@ -1,10 +1,6 @@
 """Runs of an expensive simulator: for an emulator's design, and for each effective draw."""
 
-import json
 import os
-import subprocess
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import numpyro.distributions as dist
@@ -14,7 +10,7 @@ import jaxbip as jb
 from jaxbip._mcmc.diagnostics import bulk_ess
 
 from .scipy_models import MODELS, PRIOR_SD
-from .timing import print_table, seconds
+from .timing import in_peer_python, print_table, seconds
 
 BUDGETS = np.unique(np.round(8 * 2 ** np.arange(0, 6.1, 0.25)).astype(int))
 
@@ -64,14 +60,8 @@ def tinyda(name, emulator):
     process, fit = emulator.law.process, jb.laplace(emulator.mean)
     parts = {part: getattr(process, part) for part in ("inputs", "lengths", "centre", "smoothness")}
     parts |= {"weights": process.weights @ process.loadings, "start": fit.white_mean}
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(
-            f"{folder}/task.npz", name=name, cov=fit.white_factor @ fit.white_factor.T, **parts
-        )
-        script = Path(__file__).with_name("tinyda_chains.py")
-        command = [os.environ["PEER_PYTHON"], script, f"{folder}/task.npz"]
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+    cov = fit.white_factor @ fit.white_factor.T
+    return in_peer_python("tinyda_chains.py", name=name, cov=cov, **parts)
 
 
 def delayed_acceptance():

@@ -1,12 +1,16 @@
 """Timers."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import jax
+import numpy as np
 
 
 def seconds(function):
@@ -42,3 +46,13 @@ def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def in_peer_python(script, **task):
+    """The JSON that a script prints last, run by PEER_PYTHON on a file of the task's arrays."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/task.npz", **task)
+        path = Path(__file__).with_name(script)
+        command = [os.environ["PEER_PYTHON"], path, f"{folder}/task.npz"]
+        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return json.loads(output.splitlines()[-1])

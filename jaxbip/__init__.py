@@ -22,6 +22,7 @@ from ._forward.linear import Linear
 from ._forward.ode import ODE
 from ._forward.rows import RowModel, SourceModel
 from ._forward.smoothing import Heat, Helmholtz
+from ._hierarchy.hierarchical import Hierarchical
 from ._mcmc.each import sample_each
 from ._mcmc.predictive import predictive
 from ._mcmc.reweight import reweight
@@ -49,6 +50,7 @@ __all__ = [
     "GaussianNoise",
     "Heat",
     "Helmholtz",
+    "Hierarchical",
     "InverseProblem",
     "KarhunenLoeveField",
     "Laplace",

@@ -1,5 +1,6 @@
 """Samplers as objects, for `sample(method=...)` and for NumPyro."""
 
+from ._hierarchy.gibbs import Gibbs
 from ._mcmc.delayed import DelayedAcceptance
 from ._mcmc.estimated import MonteCarloWithinMetropolis, PseudoMarginal
 from ._mcmc.function_space import HMC, MALA, PCN, EllipticalSlice
@@ -16,6 +17,7 @@ __all__ = [
     "SMC",
     "DelayedAcceptance",
     "EllipticalSlice",
+    "Gibbs",
     "Info",
     "Kernel",
     "MonteCarloWithinMetropolis",

@@ -8,6 +8,7 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.diagnostics import effective_sample_size
 
 import jaxbip as jb
 
@@ -81,3 +82,16 @@ def run_python(code, **variables):
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def assert_expectation(values, expected, slack=0.0):
+    """Of (chain, draw, ...) values of a chain, by their own effective sample size."""
+    values = np.asarray(values, float)
+    ess = effective_sample_size(values)
+    assert np.all(ess > 50), ess
+    error = np.hypot(values.std(axis=(0, 1)) / np.sqrt(ess), slack)
+    np.testing.assert_array_less(np.abs(values.mean(axis=(0, 1)) - expected), 4.5 * error)
+
+
+def autocorrelation_time(values):
+    return values.size / effective_sample_size(np.asarray(values))

@@ -14,7 +14,7 @@ from jaxbip._cli import main
 ROOT = Path(__file__).parents[1]
 LAYERS = """
 _core _batch _model _forward _optimise _mcmc _distance
-_approximate _sketch _emulate plot _study problems
+_hierarchy _approximate _sketch _emulate plot _study _theory problems _cli
 """
 
 
@@ -62,7 +62,7 @@ def test_folders_import_only_from_earlier_ones():
     layers = LAYERS.split()
     for path in (ROOT / "jaxbip").glob("*/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
+            if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module:
                 assert layers.index(node.module.split(".")[0]) < layers.index(path.parent.name), (
                     path
                 )

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from jax.interpreters import partial_eval
 
 from .inputs import PyTree, epsilon
 
@@ -36,6 +37,13 @@ def _difference(function: Callable[[PyTree], PyTree], point: PyTree, direction: 
     step = epsilon() ** (1 / 3) / jnp.where(reach > 0, reach, 1)
     ends = jax.lax.map(lambda x: function(unravel(x)), jnp.stack([x + step * v, x - step * v]))
     return jax.tree.map(lambda pair: (pair[0] - pair[1]) / (2 * step), ends)
+
+
+def depends_on_first(function: Callable[..., PyTree], *args: PyTree) -> bool:
+    """Whether the program of `function`, without its dead code, reads the first argument."""
+    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
+    used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return any(used[len(used) - len(jax.tree.leaves(args)) :][: len(jax.tree.leaves(args[0]))])
 
 
 def guarded(function: Callable[[PyTree], jax.Array], x: PyTree) -> jax.Array:

@@ -1,11 +1,13 @@
 """Whether the likelihood that a sampler evaluates is accurate enough."""
 
+from typing import Any
+
 import numpy as np
 
 from .._batch.engine import map_rows
 from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.marginal import MarginalLikelihood
-from .._model.problem import InverseProblem, white_potential
+from .._model.problem import InverseProblem
 from .._optimise.descent import Landscape
 from .driver import Tally
 
@@ -37,10 +39,10 @@ def check_marginal(problem: InverseProblem, points: np.ndarray) -> None:
         )
 
 
-def check_solved(problem: InverseProblem, tally: Tally, transitions: int) -> None:
+def check_solved(potential: Any, problem: Any, tally: Tally, transitions: int) -> None:
     if not len(tally.failed_at):
         return
     # Each block's last failure stands for all of its failures.
-    unknown = np.isnan(map_rows(white_potential, problem, tally.failed_at))
+    unknown = np.isnan(map_rows(potential, problem, tally.failed_at))
     if (unsolved := tally.failures[tally.failures > 0] @ unknown) > 1e-3 * transitions:
         raise OutOfSteps(f"on about {unsolved} of the sampler's transitions")

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._batch.engine import row_count
 from .._batch.memory import require_memory
+from .._core.derivatives import guarded
 from .._core.inputs import PyTree, as_count, check_choice, child_key
 from .._core.module import Module, replaced
 from .._core.randomness import quick_normals
@@ -28,6 +29,7 @@ class Estimated(Module):
     """The posterior whose likelihood is the mean over given realisations."""
 
     random: RandomProblem
+    with_gradient: bool = eqx.field(static=True, default=False)
 
     @property
     def prior(self) -> Prior:
@@ -50,9 +52,18 @@ class Estimated(Module):
             lambda x, new: jax.lax.dynamic_update_slice_in_dim(x, new, first, 0), noises, fresh
         )
 
+    def potentials(self, u: PyTree, noises: PyTree) -> jax.Array:
+        law, exact = self.random.law, self.random.exact.likelihood
+
+        def differentiable(noise: PyTree) -> jax.Array:
+            return guarded(lambda u: law.likelihood(exact, noise).potential(u), u)
+
+        if self.with_gradient:
+            return jax.vmap(differentiable)(noises)
+        return jax.vmap(lambda noise: law.batch_potential(exact, noise, u))(noises)
+
     def white_log_density(self, w: jax.Array, noises: PyTree) -> jax.Array:
-        law, exact, u = self.random.law, self.random.exact.likelihood, self.prior.to_u(w)
-        potentials = jax.vmap(lambda noise: law.batch_potential(exact, noise, u))(noises)
+        potentials = self.potentials(self.prior.to_u(w), noises)
         return self.prior.white_log_density(w) + jax.nn.logsumexp(-potentials)
 
     def variance(self, points: np.ndarray, count: int, generator: np.random.Generator) -> float:

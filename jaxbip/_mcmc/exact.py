@@ -20,11 +20,7 @@ _MOST_CG_STEPS, _BLOCK_NUMBERS = 5000, 2**23
 def exact_draws(
     found: Survey, chains: int, draws: int, generator: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Blocks of white draws, as (chain, draw, dimension).
-
-    Each minimises |r(w) + xi|^2 + |w + eta|^2 for standard normal xi and eta, by conjugate
-    gradients that the Laplace approximation preconditions.
-    """
+    """Blocks of white draws, as (chain, draw, dimension)."""
     mode = found.modes[0]
     shared = jax.device_put((folded(found.problem), mode.point, mode.factor, child_key(generator)))
     most = max(1, _BLOCK_NUMBERS // (chains * len(mode.point)))
@@ -38,21 +34,26 @@ def exact_draws(
 
 def _draw(shared: Any, number: jax.Array) -> jax.Array:
     problem, mode, root, key = shared
-    prior, size = problem.prior, len(mode)
-    residual, push, pull = linearised(lambda w: problem.likelihood.residual(prior.to_u(w)), mode)
-    normals = jax.random.normal(jax.random.fold_in(key, number), (size + len(residual),))
+    return perturbed_solution(problem, mode, root.times, jax.random.fold_in(key, number))
+
+
+def perturbed_solution(problem: Any, start: jax.Array, times: Any, key: jax.Array) -> jax.Array:
+    """The minimiser of |r(w) + xi|^2 + |w + eta|^2 for standard normal xi and eta; NaN on failure.
+
+    Conjugate gradients run from `start`, preconditioned by the covariance root `times`.
+    """
+    prior, size, goal = problem.prior, len(start), epsilon() ** 0.75
+    residual, push, pull = linearised(lambda w: problem.likelihood.residual(prior.to_u(w)), start)
+    normals = jax.random.normal(key, (size + len(residual),))
 
     def product(x: jax.Array) -> jax.Array:
-        v = root.times(x)
+        v = times(x)
         return transposed(v + pull(push(v)))
 
     def transposed(v: jax.Array) -> jax.Array:
-        return jax.linear_transpose(root.times, mode)(v)[0]
+        return jax.linear_transpose(times, start)(v)[0]
 
-    load, goal = (
-        -transposed(mode + normals[:size] + pull(residual + normals[size:])),
-        epsilon() ** 0.75,
-    )
+    load = -transposed(start + normals[:size] + pull(residual + normals[size:]))
     with jax.default_matmul_precision("highest"):
         x, squared = conjugate_gradients(product, load, goal, _MOST_CG_STEPS)
-    return jnp.where(squared <= goal, mode + root.times(x), jnp.nan)
+    return jnp.where(squared <= goal, start + times(x), jnp.nan)

@@ -47,7 +47,7 @@ class NumPyroKernel(MCMCKernel):
         generator = np.random.default_rng(0)
         self.prior = (problem.exact if isinstance(problem, RandomProblem) else problem).prior
         if isinstance(problem, Compound):
-            _, density, kernel, starts, *_ = problem.sampler(method, None, _STARTS, generator)
+            density, kernel, starts, *_ = problem.sampler(method, None, _STARTS, generator)
             frames, self.hidden = Frames.identity(self.prior.dimension), 0
         else:
             sampled, method, self.hidden = resolved(problem, method)

@@ -10,12 +10,13 @@ from .._batch.memory import require_memory
 from .._core.inputs import as_count, as_key, host_generator
 from .._model.likelihood import DataLikelihood
 from .._model.prior import same_prior
-from .._model.problem import InverseProblem, check_problem
+from .._model.problem import check_problem
 from .samples import Samples
+from .targets import Compound
 
 
 def predictive(
-    problem: InverseProblem, samples: Samples, *, key: Any, draws: int = 1000, noise: bool = True
+    problem: Any, samples: Samples, *, key: Any, draws: int = 1000, noise: bool = True
 ) -> np.ndarray:
     """New data, as (draws, *data shape), with values also where the data are missing.
 
@@ -23,10 +24,13 @@ def predictive(
     from their 256 spot checks. `problem` may have other times or points than the one sampled.
     Without `noise`, the forward model's outputs are returned.
     """
-    check_problem(problem)
+    plain = problem
+    if isinstance(problem, Compound):
+        plain = jax.eval_shape(problem.conditional, np.zeros(problem.prior.dimension))[0]
+    check_problem(plain)
     if not isinstance(samples, Samples) or not same_prior(problem.prior, samples.prior):
         raise ValueError("samples must come from jb.sample, on a problem with the same prior")
-    likelihood = problem.likelihood
+    likelihood = plain.likelihood
     if type(likelihood) is not DataLikelihood or not hasattr(likelihood.observations, "draw"):
         raise ValueError("predictive needs a forward model and noise; for a sketch, use its .exact")
     count, pool = as_count(draws, "draws"), samples.white_draws
@@ -37,11 +41,16 @@ def predictive(
     return map_rows(function, (problem, as_key(key)), (np.arange(count), pool[chosen]))
 
 
+def _conditional(problem: Any, w: Any) -> tuple[Any, Any]:
+    return problem.conditional(w) if isinstance(problem, Compound) else (problem, w)
+
+
 def _without_noise(shared: Any, row: Any) -> jax.Array:
-    return shared[0].likelihood.predict(shared[0].prior.to_u(row[1]))[0]
+    problem, w = _conditional(shared[0], row[1])
+    return problem.likelihood.predict(problem.prior.to_u(w))[0]
 
 
 def _with_noise(shared: Any, row: Any) -> jax.Array:
-    (problem, key), (number, w) = shared, row
+    (problem, w), key = _conditional(shared[0], row[1]), jax.random.fold_in(shared[1], row[0])
     prediction, u = _without_noise(shared, row), problem.prior.to_u(w)
-    return problem.likelihood.observations.draw(jax.random.fold_in(key, number), prediction, u)
+    return problem.likelihood.observations.draw(key, prediction, u)

@@ -11,7 +11,7 @@ from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, host_generator
 from .._forward.linear import is_linear_gaussian
 from .._model.effort import with_enough_steps
-from .._model.problem import InverseProblem
+from .._model.problem import InverseProblem, white_potential
 from .._model.random_problem import RandomProblem
 from .._optimise.descent import FEW_UNKNOWNS, Landscape
 from .._optimise.reference import check_reference
@@ -100,9 +100,8 @@ def _by_own_sampler(problem: Compound, method: Any, target_acceptance: Any, job:
     chains = Chains(sampler.density, frames, sampler.kernel, labels, sampler.starts, generator)
     job.recorder.start(None)
     tally = job.run(chains, sampler.retune)
-    sampler.check(np.vstack([job.recorder.spot_checks, tally.failed_at]))
-    name = getattr(chains.kernel, "name", sampler.name)
-    return dataclasses.replace(job, name=name).samples(chains, tally)
+    sampler.check(chains, job.recorder.spot_checks, tally, job.chains * job.transitions)
+    return dataclasses.replace(job, name=vars(chains.kernel)["name"]).samples(chains, tally)
 
 
 def _by_exact_draws(problem: InverseProblem, job: Job) -> Samples:
@@ -135,7 +134,7 @@ def _by_kernel(problem: Any, kernel: Kernel, job: Job) -> Samples:
     target, kernel = as_target(problem, kernel, host_generator(job.key))
     dense = target.guide is problem and kernel.preconditioned and not problem.is_external
     dense = dense and problem.prior.dimension <= FEW_UNKNOWNS
-    with meanwhile(lambda: dense and compile_chains(folded(problem), kernel, job.chains)):
+    with meanwhile(lambda: compile_chains(folded(problem), kernel, job.chains) if dense else None):
         found = target.survey()
 
     def attempt(guide: InverseProblem, exact: InverseProblem | None = None) -> Samples:
@@ -163,7 +162,7 @@ def _by_chains(target: Target, found: Survey, kernel: Kernel, job: Job) -> Sampl
         tally = job.run(chains, None if is_plain else functools.partial(_retuned, kernel))
         if potential_error(landscape, factor, recorder.spot_checks) <= 3 * POTENTIAL_ERROR:
             break
-    check_solved(target.exact or loose, tally, job.chains * job.transitions)
+    check_solved(white_potential, target.exact or loose, tally, job.chains * job.transitions)
     if isinstance(chains.kernel, PseudoMarginal):
         count, spots = chains.kernel.realisations, generator.choice(recorder.spot_checks, 16)
         variance = density.variance(spots, count, generator)

@@ -28,12 +28,11 @@ _SCREEN_PROBES, _POOR_SCREEN = 16, 0.5  # the latter is an sd of the screen's er
 class Sampler(NamedTuple):
     """A kernel that is ready to run on `density`, with white points for chains to start at."""
 
-    name: str
     density: Any
     kernel: Kernel
     starts: np.ndarray
     retune: Callable[[Any, np.ndarray], Kernel] | None
-    check: Callable[[np.ndarray], None]  # of white draws from the run
+    check: Callable[..., None]  # of the chains, white draws, the tally and its transitions
 
 
 class Compound(Module):
@@ -42,6 +41,10 @@ class Compound(Module):
     @property
     @abc.abstractmethod
     def prior(self) -> Any: ...
+
+    @abc.abstractmethod
+    def conditional(self, w: Any) -> tuple[Any, Any]:
+        """The ordinary problem at a white point, and the point's coordinates in it."""
 
     @abc.abstractmethod
     def sampler(

@@ -46,8 +46,18 @@ class Block(Module):
     @abc.abstractmethod
     def sample(self, key: jax.Array, shape: Shape) -> jax.Array: ...
 
-    @abc.abstractmethod
-    def numpyro_sample(self, name: str) -> jax.Array: ...
+    @property
+    def size(self) -> int:
+        return math.prod(self.white_shape)
+
+    def numpyro_sample(self, name: str) -> jax.Array:
+        """For a white block."""
+        w = numpyro.sample(f"{name}_white", dist.Normal().expand((self.size,)).to_event())
+        return numpyro.deterministic(name, self.to_u(w))
+
+    def carried(self, other: Any, w: jax.Array) -> jax.Array:
+        """The white coordinates that `other`, a block of the same kind, gives to this u."""
+        return other.to_white(self.to_u(w))
 
     def white_log_density(self, w: jax.Array) -> jax.Array:
         return -0.5 * (jnp.sum(w**2) + w.size * math.log(2 * math.pi))
@@ -61,7 +71,7 @@ class Block(Module):
 
     def white_sample(self, key: jax.Array, count: int) -> jax.Array:
         """Standard normals stand in where the prior cannot be sampled."""
-        normals = jax.random.normal(key, (count, math.prod(self.white_shape)))
+        normals = jax.random.normal(key, (count, self.size))
         draws = normals if self.is_white else self.sampled_white(key, count)
         return jnp.where(jnp.isfinite(draws), draws, normals)
 

@@ -9,8 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 
 from .._batch.memory import require_memory
 from .._core.harmonics import HARMONICS, along_every_axis, as_grid, grid_points, ordered_modes
@@ -93,10 +91,6 @@ class Field(Block):
         w = jax.random.normal(as_key(key), (self.dimension, math.prod(shape)))
         return _to_u_columns(self, w).reshape(*shape, *self.shape)
 
-    def numpyro_sample(self, name: str) -> jax.Array:
-        w = numpyro.sample(f"{name}_white", dist.Normal().expand(self.white_shape).to_event())
-        return numpyro.deterministic(name, self.to_u(w))
-
     def _set_mean(self, mean: Any, points: Any) -> None:
         if callable(mean):
             each = jnp.reshape(points, (-1, *points.shape[len(self.shape) :]))
@@ -137,6 +131,7 @@ class SeriesField(Field):
     """
 
     ranks: jax.Array  # of each place in the grid of coefficients; `dimension` where unused
+    settings: tuple[Any, Any, Any]  # regularity, length scale and precision
     boundary: str = eqx.field(static=True)
     first: int = eqx.field(static=True)  # one if the constant is left out
 
@@ -168,8 +163,10 @@ class SeriesField(Field):
         ranks[ordered_modes(self.shape, boundary)[0][self.first :][:count]] = np.arange(count)
         self.ranks = on_device(ranks.reshape(self.shape))
         self.norm = 1 / math.prod(HARMONICS[boundary].spacing(n) for n in self.shape)
-        eigenvalues = np.pi**2 * np.sum(self.wavenumbers**2, axis=1)
-        self.scales = _scales(eigenvalues, len(self.shape), regularity, length_scale, precision)
+        nu, precision = as_positive(regularity, "regularity"), as_positive(precision, "precision")
+        length = None if length_scale is None else as_positive(length_scale, "length_scale")
+        self.settings = jax.tree.map(on_device, (nu, length, precision))
+        self.scales = _scales(self.wavenumbers, nu, length, precision)
         self._set_mean(mean, self.points if callable(mean) else None)
 
     @property
@@ -181,6 +178,17 @@ class SeriesField(Field):
     def wavenumbers(self) -> np.ndarray:
         """Of each coefficient, as (dimension, axes). Its eigenvalue is pi^2 |wavenumber|^2."""
         return ordered_modes(self.shape, self.boundary)[1][self.first :][: self.dimension]
+
+    def scales_at(self, regularity: jax.Array) -> jax.Array:
+        return _scales(self.wavenumbers, regularity, *self.settings[1:])
+
+    def carried(self, other: Any, w: jax.Array) -> jax.Array:
+        """Through the coefficients, of which those beneath the rounding of u would be lost."""
+        law, gap = COEFFICIENTS[self.coefficients], jnp.broadcast_to(self.mean, self.shape)
+        shift = other.analyse(gap)
+        if self.dimension < math.prod(self.shape):
+            shift += 0 * other.to_white(gap)  # NaN if the means differ outside the span
+        return law.to_white((self.scales * law.of(w) + shift) / other.scales)
 
     def _on_grid(self, coefficients: jax.Array) -> jax.Array:
         if self.boundary == "dirichlet" and self.shape == self.white_shape:
@@ -223,15 +231,12 @@ class GaussianField(SeriesField):
         )
 
 
-def _scales(
-    eigenvalues: np.ndarray, axes: int, regularity: Any, length: Any, precision: Any
-) -> Any:
-    nu, precision = as_positive(regularity, "regularity"), as_positive(precision, "precision")
-    length = None if length is None else as_positive(length, "length_scale")
+def _scales(wavenumbers: np.ndarray, nu: Any, length: Any, precision: Any) -> Any:
+    eigenvalues, axes = np.pi**2 * np.sum(wavenumbers**2, axis=1), wavenumbers.shape[1]
     traced, power = is_traced(nu, precision, length), nu + axes / 2
     xp: Any = jnp if traced else np
     if length is None:
-        log_variances = -power * xp.log(eigenvalues)
+        log_variances = -power * np.log(eigenvalues)
     else:
         log_gamma: Any = jax.scipy.special.gammaln if traced else math.lgamma
         shift = 2 * nu / length**2

@@ -1,7 +1,6 @@
 """Priors as bijections from white coordinates w to the unknown u."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,10 +44,10 @@ class Prior(Module):
         """A value shaped like u as a dict; a lone array is called "u"."""
         return dict(tree) if isinstance(self.blocks, dict) else {"u": tree}
 
-    def _map(self, function: Any, *trees: PyTree) -> PyTree:
+    def each(self, function: Any, *trees: PyTree) -> PyTree:
         """`function(block, ...)` for each block. A string names a method."""
         if isinstance(function, str):
-            return self._map(lambda block, *args: getattr(block, function)(*args), *trees)
+            return self.each(lambda block, *args: getattr(block, function)(*args), *trees)
         if isinstance(self.blocks, dict):
             return {
                 name: function(block, *(tree[name] for tree in trees))
@@ -57,13 +56,13 @@ class Prior(Module):
         return function(self.blocks, *trees)
 
     def _total(self, function: Any, tree: PyTree) -> Any:
-        return sum(jax.tree.leaves(self._map(function, tree)))
+        return sum(jax.tree.leaves(self.each(function, tree)))
 
     def _split(self, w: jax.Array) -> PyTree:
         if jnp.shape(w) != (self.dimension,):
             raise ValueError(f"w must have shape ({self.dimension},), got {jnp.shape(w)}")
         pieces = iter(jnp.split(w, np.cumsum(self._sizes)[:-1]))
-        return self._map(lambda block: next(pieces))
+        return self.each(lambda block: next(pieces))
 
     @property
     def _list(self) -> list[Block]:
@@ -71,7 +70,7 @@ class Prior(Module):
 
     @property
     def _sizes(self) -> list[int]:
-        return [math.prod(block.white_shape) for block in self._list]
+        return [block.size for block in self._list]
 
     @property
     def dimension(self) -> int:
@@ -104,14 +103,18 @@ class Prior(Module):
     @property
     def template(self) -> PyTree:
         """The shapes of u."""
-        return self._map(lambda block: jax.ShapeDtypeStruct(block.shape, jnp.result_type(float)))
+        return self.each(lambda block: jax.ShapeDtypeStruct(block.shape, jnp.result_type(float)))
 
     def to_u(self, w: jax.Array) -> PyTree:
-        return self._map("to_u", self._split(w))
+        return self.each("to_u", self._split(w))
 
     def to_white(self, u: PyTree) -> jax.Array:
         """The inverse of `to_u`; NaN outside the support."""
-        return jnp.concatenate(jax.tree.leaves(self._map("to_white", self.as_point(u))))
+        return jnp.concatenate(jax.tree.leaves(self.each("to_white", self.as_point(u))))
+
+    def carried(self, other: "Prior", w: jax.Array) -> jax.Array:
+        """`other.to_white(self.to_u(w))`, for a prior that differs only in its parameters."""
+        return jnp.concatenate(jax.tree.leaves(self.each("carried", other.blocks, self._split(w))))
 
     def log_jacobian(self, w: jax.Array) -> jax.Array:
         """log |det du/dw|."""
@@ -121,14 +124,14 @@ class Prior(Module):
         return self._total("white_log_density", self._split(w))
 
     def variance(self, w: jax.Array, spread: jax.Array) -> PyTree:
-        return self._map("variance", self._split(w), self._split(spread))
+        return self.each("variance", self._split(w), self._split(spread))
 
     def log_prob(self, u: PyTree) -> jax.Array:
         return self._total("log_prob", self.as_point(u))
 
     def sample(self, key: Any, shape: Shape = ()) -> PyTree:
         keys = iter(jax.random.split(as_key(key), len(self._list)))
-        return self._map(lambda block: block.sample(next(keys), shape))
+        return self.each(lambda block: block.sample(next(keys), shape))
 
     def white_draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """Prior draws of w on the host. Blocks that cannot be sampled get standard normals."""
@@ -183,7 +186,7 @@ class Prior(Module):
             array = array if is_traced(array) or not batched else np.asarray(array)
             return array.reshape(lead + block.shape).astype(jnp.result_type(float))
 
-        return self._map(conform, value)
+        return self.each(conform, value)
 
 
 def same_prior(a: Prior | Block, b: Prior | Block) -> bool:

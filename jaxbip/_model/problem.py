@@ -143,6 +143,7 @@ class InverseProblem(Module):
 def check_problem(problem: Any, name: str = "problem") -> None:
     if not isinstance(problem, InverseProblem):
         hint = "; use its .draw(key) or .marginal(...)" if hasattr(problem, "marginal") else ""
+        hint = "; use its .at(h)" if hasattr(problem, "hyperprior") else hint
         raise ValueError(f"{name} must be an InverseProblem, got {type(problem).__name__}{hint}")
 
 

@@ -23,7 +23,11 @@ _FULL_RANK_UNKNOWNS, _MOST_RANK, _MOST_NUMBERS = 4096, 1024, 2**26
 
 
 def low_rank_mode(
-    landscape: Landscape, point: np.ndarray, generator: np.random.Generator, rank: int | None = None
+    landscape: Landscape,
+    point: np.ndarray,
+    generator: np.random.Generator,
+    rank: int | None = None,
+    most: int = _FULL_RANK_UNKNOWNS,
 ) -> Mode:
     """Descend from `point`, and write the Hessian there as a diagonal plus a low-rank part.
 
@@ -40,7 +44,7 @@ def low_rank_mode(
             raise RuntimeError("the model has no finite derivative at the mode of the posterior")
         return images.astype(float)
 
-    most = size if size <= _FULL_RANK_UNKNOWNS else min(_MOST_RANK, _MOST_NUMBERS // size)
+    most = min(most, size if size <= _FULL_RANK_UNKNOWNS else _MOST_RANK, _MOST_NUMBERS // size)
     eigenvalues, axes, trace, norm = leading_eigenpairs(products, size, generator, rank, most)
     smooth = bool(curved.all() and np.all(eigenvalues > -1))
     eigenvalues = np.maximum(np.abs(1 + eigenvalues), 1e-4) - 1

@@ -32,7 +32,7 @@ class MapEstimate(Module):
 
 
 def map_estimate(
-    problem: InverseProblem,
+    problem: Any,
     *,
     key: Any = 0,
     starts: int | None = None,
@@ -44,6 +44,7 @@ def map_estimate(
 
     Prior draws are screened, and the best `starts` are optimised. `u` and `log_density` can be
     differentiated with respect to data, noise and prior, by the implicit function theorem.
+    For a `Hierarchical` problem it is `marginal_mode`: the joint mode degenerates on fine meshes.
 
     Args:
         starts: by default 32; 8 beyond 500,000 data, and 4 beyond 256 unknowns.
@@ -51,6 +52,8 @@ def map_estimate(
         optimiser: "lbfgs", "gauss-newton" or any optax optimiser. The default is "lbfgs", but
             "gauss-newton" for over 256 unknowns with a normal or log-normal prior.
     """
+    if hasattr(problem, "marginal_mode"):
+        return problem.marginal_mode()
     check_problem(problem)
     prior = problem.prior
     starts = search_effort(problem)[1] if starts is None else as_count(starts, "starts")

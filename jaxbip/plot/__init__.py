@@ -1,6 +1,7 @@
 """Figures from results. Each function takes optional Matplotlib axes, and returns its axes."""
 
+from ._chains import autocorrelation, density, trace
 from ._convergence import convergence
 from ._field import field
 
-__all__ = ["convergence", "field"]
+__all__ = ["autocorrelation", "convergence", "density", "field", "trace"]

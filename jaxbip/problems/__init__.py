@@ -4,6 +4,7 @@ from ._aristoff_bangerth import aristoff_bangerth
 from ._darcy import darcy_2d
 from ._deconvolution import deconvolution_1d, deconvolution_2d
 from ._fitzhugh_nagumo import fitzhugh_nagumo
+from ._hierarchical import hierarchical_amplitude, hierarchical_regularity
 from ._linear_gaussian import linear_gaussian, linear_gaussian_posterior
 from ._lorenz63 import lorenz63
 from ._lotka_volterra import lotka_volterra
@@ -16,6 +17,8 @@ __all__ = [
     "deconvolution_1d",
     "deconvolution_2d",
     "fitzhugh_nagumo",
+    "hierarchical_amplitude",
+    "hierarchical_regularity",
     "linear_gaussian",
     "linear_gaussian_posterior",
     "lorenz63",

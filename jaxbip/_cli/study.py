@@ -1,18 +1,18 @@
-"""The `jaxbip` command."""
+"""`jaxbip study`: how the posteriors of an approximation converge."""
 
 import argparse
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import problems
-from ._approximate.randomise_solver import randomise_solver
-from ._forward.methods import METHODS, as_method
-from ._model.problem import InverseProblem
-from ._sketch.choice import KINDS
-from ._sketch.sketch import sketch
-from ._study.convergence import convergence_study
+from .. import problems
+from .._approximate.randomise_solver import randomise_solver
+from .._forward.methods import METHODS, as_method
+from .._model.problem import InverseProblem
+from .._sketch.choice import KINDS
+from .._sketch.sketch import sketch
+from .._study.convergence import convergence_study
+from .options import add_plot, add_seed, figure_path, new_figure, write_figure
 
 _SOLVER_STUDIES = {
     "fitzhugh-nagumo": (problems.fitzhugh_nagumo, (100, 200, 400, 800, 1600)),
@@ -39,12 +39,8 @@ class _Plan(NamedTuple):
     axis: str
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="jaxbip", description="Bayesian inverse problems with random forward models."
-    )
-    parser.add_argument("--version", action="version", version=version("jaxbip"))
-    study = parser.add_subparsers(dest="command", required=True).add_parser(
+def add_to(commands: Any) -> None:
+    study = commands.add_parser(
         "study",
         help="measure how the posteriors of a randomised solver or a sketch converge",
         description="Print and plot Hellinger distances from the exact posterior, and their rates.",
@@ -53,9 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     study.add_argument("--sizes", type=int, nargs="+", metavar="N", help="steps or sketch sizes")
     study.add_argument("--realisations", type=int, default=512, help="per size (default: 512)")
     study.add_argument("--map-errors", action="store_true", help="also compare MAP estimates")
-    study.add_argument("--seed", type=int, default=0, help="of the realisations (default: 0)")
-    study.add_argument("--plot", type=Path, metavar="FILE", help="default: PROBLEM-study.png")
-
+    add_seed(study)
+    add_plot(study, "PROBLEM-study.png")
     solver = study.add_argument_group("for " + ", ".join(_SOLVER_STUDIES))
     solver.add_argument("--method", choices=METHODS, help="default: rk4")
     solver.add_argument("--order", type=float, help="order p of the noise (default: the method's)")
@@ -66,26 +61,17 @@ def _parser() -> argparse.ArgumentParser:
     sketches.add_argument("--sparsity", type=float, help="of the sparse kind (default: 0.95)")
     sketches.add_argument("--plain", action="store_true", default=None, help="do not deflate")
     sketches.add_argument("--observations", type=float, metavar="J", help="the number of data")
-    return parser
+    study.set_defaults(run=_run)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    path = options.plot or Path(f"{options.problem}-study.png")
-    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".pdf", ".svg"):
-        parser.error(
-            f"--plot must be a .png, .pdf or .svg file in a folder that exists, got {path}"
-        )
+def _run(options: argparse.Namespace) -> None:
+    path = figure_path(options.plot, f"{options.problem}-study.png")
     is_solver = options.problem in _SOLVER_STUDIES
     foreign = "kind sparsity plain observations" if is_solver else "method order scale"
     for name in foreign.split():
         if getattr(options, name) is not None:
-            parser.error(f"--{name} does not apply to {options.problem}")
-    try:
-        _study((_solver_plan if is_solver else _sketch_plan)(options), options, path)
-    except (ValueError, RuntimeError, OSError) as error:
-        parser.exit(1, f"jaxbip: error: {error}\n")
+            raise argparse.ArgumentTypeError(f"--{name} does not apply to {options.problem}")
+    _study((_solver_plan if is_solver else _sketch_plan)(options), options, path)
 
 
 def _solver_plan(options: argparse.Namespace) -> _Plan:
@@ -131,9 +117,6 @@ def _study(plan: _Plan, options: argparse.Namespace, path: Path) -> None:
     )
     print(study, flush=True)
 
-    from matplotlib.figure import Figure  # loaded late, so that --help is quick
-
-    figure = Figure(figsize=(6.4, 4.6), layout="constrained")
+    figure = new_figure()
     study.plot(figure.subplots()).set(title=f"{options.problem}, {plan.title}", xlabel=plan.axis)
-    figure.savefig(path, dpi=150)
-    print(f"plot written to {path}")
+    write_figure(figure, path)

@@ -1,0 +1,34 @@
+"""Options and outputs that several commands have."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, default=0, help="of the random key (default: 0)")
+
+
+def add_plot(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"default: {default}")
+
+
+def figure_path(given: Path | None, default: str) -> Path:
+    """Checked before the work starts."""
+    path = given or Path(default)
+    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise argparse.ArgumentTypeError(
+            f"--plot must be a .png, .pdf or .svg file in a folder that exists, got {path}"
+        )
+    return path
+
+
+def new_figure(size: tuple[float, float] = (6.4, 4.6)) -> Any:
+    from matplotlib.figure import Figure  # loaded late, so that --help is quick
+
+    return Figure(figsize=size, layout="constrained")
+
+
+def write_figure(figure: Any, path: Path) -> None:
+    figure.savefig(path, dpi=150)
+    print(f"plot written to {path}")

@@ -1,0 +1,1 @@
+"""Hierarchical problems: their models, Gaussian conditionals, Gibbs samplers and theory."""

@@ -1,0 +1,172 @@
+"""Charts: Gaussian laws of z given y, as functions of eta. For a linear model they are exact."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.module import Module
+from .family import Family
+from .gaussian import FixedGaussian, Gaussian
+
+
+class Chart(Module):
+    @abc.abstractmethod
+    def gaussian(self, family: Any, eta: jax.Array) -> Any: ...
+
+
+class Anchor(NamedTuple):
+    """A prediction and its u, with the noise model's curvature along a direction there."""
+
+    outputs: Any
+    u: Any
+    direction: Any
+    curvature: Any
+
+    def under(self, likelihood: Any) -> tuple[jax.Array, jax.Array]:
+        """The potential and the curvature."""
+        score = jax.value_and_grad(lambda outputs: likelihood.score(outputs, self.u))
+        (value, _), (_, bend) = jax.jvp(score, (self.outputs,), (self.direction,))
+        return value, jnp.sum(bend * self.direction)
+
+
+class Quadratic(Chart):
+    """The potential floor + |diag(lengths) axes x - targets|^2 / 2, found once, at `reference`.
+
+    There x stands for z. At another eta, x = m + S z by the change of prior, and the noise
+    multiplies the potential by a gain. `form` says whether S is "scalar", "diagonal" or "dense",
+    and `shifted` whether there is an m. The axes are orthonormal if S is scalar.
+
+    Attributes:
+        level: the potential at the anchor; a `Shorthand` knows its gain, and needs no `anchor`.
+        projection, bias: projection G - bias is the residual above, without linearising G.
+    """
+
+    reference: Any
+    lengths: Any
+    axes: Any
+    targets: Any
+    floor: Any
+    level: Any
+    anchor: Anchor | None
+    projection: Any
+    bias: Any
+    form: str = eqx.field(static=True)
+    shifted: bool = eqx.field(static=True)
+
+    def gain_and_offset(self, family: Any, eta: jax.Array) -> tuple[Any, Any]:
+        if self.anchor is None:
+            gain = family.gain(eta) / family.gain(self.reference)
+            return gain, gain * self.floor + family.constant(eta)
+        value, curvature = self.anchor.under(family.given(eta).likelihood)
+        gain = curvature / self.anchor.curvature
+        gain = jnp.where(gain > 0, gain, 1)
+        return gain, value + gain * (self.floor - self.level) + family.constant(eta)
+
+    def gaussian(self, family: Any, eta: jax.Array) -> Gaussian:
+        gain, offset = self.gain_and_offset(family, eta)
+        lengths, targets = jnp.sqrt(gain) * self.lengths, jnp.sqrt(gain) * self.targets
+        origin = jnp.zeros(family.example.dimension)
+        shift, push = jax.linearize(lambda z: family.carried(eta, self.reference, z), origin)
+        if self.shifted:
+            targets -= Gaussian.along(lengths, self.axes, 0, 0).seen(shift)
+        if self.axes is None:
+            return Gaussian.along(lengths * push(origin + 1), None, targets, offset)
+        if self.form == "scalar":
+            return Gaussian.along(lengths * push(origin + 1)[0], self.axes, targets, offset)
+        rows = jax.vmap(jax.linear_transpose(push, origin))(lengths[:, None] * self.axes)[0]
+        return Gaussian.from_rows(rows, targets, offset)
+
+    def defect(self, family: Any, eta: jax.Array, gaussian: Gaussian, z: jax.Array) -> jax.Array:
+        """The projected residual, less its linearisation."""
+        problem = family.given(eta)
+        outputs = problem.likelihood.outputs(problem.prior.to_u(z))[0].ravel()
+        residual = jnp.matmul(self.projection, outputs, precision="highest") - self.bias
+        root_gain = jnp.sqrt(self.gain_and_offset(family, eta)[0])
+        gap = root_gain * residual - (gaussian.seen(z) - gaussian.targets)
+        return jnp.where(jnp.any(self.projection != 0, axis=1), gap, 0)
+
+
+class Refitted(Chart):
+    """For a linear model that itself changes with h: its Jacobian is taken at each eta."""
+
+    def gaussian(self, family: Any, eta: jax.Array) -> Gaussian:
+        rows, targets, floor = least_squares_form(family.given(eta))
+        return Gaussian.from_rows(rows, targets, floor + family.constant(eta))
+
+
+def least_squares_form(problem: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """R, t and c with Phi = c + |R z - t|^2 / 2, for the fewer of data and unknowns as rows."""
+    origin = jnp.zeros(problem.prior.dimension)
+
+    def residual(z: jax.Array) -> jax.Array:
+        return problem.likelihood.residual(problem.prior.to_u(z))
+
+    start = residual(origin)
+    if len(start) <= len(origin):
+        return jax.jacrev(residual)(origin), -start, jnp.zeros(())
+    triangle = jnp.linalg.qr(jnp.c_[jax.jacfwd(residual)(origin), -start], mode="r")
+    return triangle[:-1, :-1], triangle[:-1, -1], triangle[-1, -1] ** 2 / 2
+
+
+class Frozen(Chart):
+    fixed: FixedGaussian
+
+    def gaussian(self, family: Any, eta: jax.Array) -> FixedGaussian:
+        return self.fixed
+
+
+class Atlas(Module):
+    """A chart for each mode, stacked along a first axis, over a family that is not random.
+
+    `modes` holds their z at `reference`. `draws` is "direct" if the one chart is exact,
+    "iterative" for any other linear-Gaussian problem, and otherwise None.
+    """
+
+    family: Family
+    charts: Any
+    reference: Any
+    modes: Any
+    draws: str | None = eqx.field(static=True)
+
+    @property
+    def count(self) -> int:
+        return len(self.modes)
+
+    @property
+    def has_evidence(self) -> bool:
+        return not isinstance(self.charts, Frozen)
+
+    def chart(self, label: Any = 0) -> Any:
+        return jax.tree.map(lambda leaf: leaf[label if self.count > 1 else 0], self.charts)
+
+    def gaussian(self, eta: jax.Array, label: Any = 0) -> Any:
+        return self.chart(label).gaussian(self.family, eta)
+
+    def _each(self, function: Any, eta: jax.Array) -> jax.Array:
+        return jax.vmap(lambda chart: function(chart.gaussian(self.family, eta)))(self.charts)
+
+    def log_evidence(self, eta: jax.Array) -> jax.Array:
+        if self.count == 1:
+            return self.gaussian(eta).log_evidence
+        return jax.nn.logsumexp(self._each(lambda gaussian: gaussian.log_evidence, eta))
+
+    def log_marginal(self, eta: jax.Array) -> jax.Array:
+        """log p(eta, y); -inf where it is not defined."""
+        value = self.family.hyperprior.white_log_density(eta) + self.log_evidence(eta)
+        return jnp.where(jnp.isfinite(value), value, -jnp.inf)
+
+    def claims(self, eta: jax.Array, z: jax.Array) -> jax.Array:
+        """The log responsibility of each chart for z."""
+        if self.count == 1:
+            return jnp.zeros(1)
+
+        def log_density(gaussian: Any) -> jax.Array:
+            return gaussian.log_evidence - gaussian.log_det - jnp.sum(gaussian.local(z) ** 2) / 2
+
+        return jax.nn.log_softmax(self._each(log_density, eta))
+
+    def label(self, key: jax.Array, eta: jax.Array, z: jax.Array) -> Any:
+        return 0 if self.count == 1 else jax.random.categorical(key, self.claims(eta, z))

@@ -1,0 +1,138 @@
+"""A hyperprior, and an inverse problem for each value of the hyperparameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+
+from .._core.inputs import PyTree
+from .._core.module import replaced
+from .._mcmc.targets import Compound, Sampler
+from .._model.prior import Prior
+from .._model.problem import InverseProblem
+from .._optimise.map_estimate import MapEstimate
+from . import diffusion, evidence, gibbs
+from .charts import Atlas
+from .family import Built, Family
+from .shorthand import Shorthand
+
+
+class Hierarchical(Compound):
+    """h ~ hyperprior, and u | h, y as in the `InverseProblem` build(h). An immutable pytree.
+
+    Args:
+        hyperprior: a dict of NumPyro distributions. Discrete values arrive as floats.
+        build: a JAX function of the dict h. The prior, the model and the noise may all depend on
+            h; their shapes may not.
+    """
+
+    family: Family
+
+    def __init__(self, hyperprior: Any, build: Callable[[dict[str, Any]], InverseProblem]):
+        self.family = Built(hyperprior, build)
+
+    @classmethod
+    def of(
+        cls,
+        problem: Any,
+        *,
+        amplitude: Any = None,
+        regularity: Any = None,
+        noise_precision: Any = None,
+        truncation: Any = None,
+    ) -> "Hierarchical":
+        """Hyperpriors on an `InverseProblem`, or on the marginal posterior of a `RandomProblem`.
+
+        Args:
+            amplitude: for "delta", which divides the covariance of the prior's Gaussian parts.
+            regularity: for "theta", which replaces the regularity of a `GaussianField`.
+            noise_precision: for "lambda", which replaces 1 / sd^2. Noise with several levels
+                keeps its shape, and lambda is the geometric mean of its precisions.
+            truncation: for "modes", the number of leading coefficients that are not zero.
+        """
+        laws = {"delta": amplitude, "theta": regularity, "lambda": noise_precision}
+        return replaced(
+            object.__new__(cls), family=Shorthand(problem, laws | {"modes": truncation})
+        )
+
+    @property
+    def hyperprior(self) -> Prior:
+        return self.family.hyperprior
+
+    @property
+    def prior(self) -> Prior:
+        """Of a dict of the hyperparameters and u."""
+        return self.family.prior
+
+    def at(self, h: dict[str, Any]) -> Any:
+        """The problem for fixed hyperparameters."""
+        return _at(self.family, self.hyperprior.as_point(h))
+
+    def conditional(self, w: jax.Array) -> tuple[Any, jax.Array]:
+        return self.family.given(w[: self.family.size]), w[self.family.size :]
+
+    def sampler(
+        self, method: Any, target_acceptance: Any, chains: int, generator: np.random.Generator
+    ) -> Sampler:
+        return gibbs.sampler(self.family, method, target_acceptance, chains, generator)
+
+    def log_evidence(self, h: dict[str, Any]) -> jax.Array:
+        """log p(y | h) of a linear-Gaussian problem, differentiable in h."""
+        atlas = evidence.exact_outline(self.family, "log_evidence").atlas
+        return _log_evidence(atlas, self.hyperprior.as_point(h))
+
+    def quadrature(self, points: int | None = None) -> evidence.HyperPosterior:
+        """p(h | y) of a linear-Gaussian problem with one or two hyperparameters.
+
+        `points` counts nodes along each axis; by default 1025 for one, and 161 for two.
+        """
+        return evidence.by_quadrature(self.family, points)
+
+    def marginal_mode(self) -> MapEstimate:
+        """The h that maximises p(h) p(y | h), with the mode of u given it, in one dict.
+
+        A nonlinear model is linearised at a mode of u, for an h near the answer.
+        """
+        return evidence.marginal_mode(self.family, with_hyperprior=True)
+
+    def empirical_bayes(self) -> MapEstimate:
+        """Like `marginal_mode`, for p(y | h) alone, within the support of the hyperprior."""
+        return evidence.marginal_mode(self.family, with_hyperprior=False)
+
+    def diffusion_limit(self) -> diffusion.DiffusionLimit:
+        """Of the centred chain, for a linear-Gaussian problem with a Gamma amplitude alone."""
+        return diffusion.diffusion_limit(self.family)
+
+    def autocorrelation_times(self) -> dict[str, float]:
+        """Predicted for each algorithm, for a linear-Gaussian problem with one hyperparameter.
+
+        With W = Var(log delta | y), they are N W centred and W lambda |K u|^2 / 2 non-centred.
+        For theta, the centred one is Var(theta | y) sum_j (d log c_j / d theta)^2.
+        """
+        return diffusion.autocorrelation_times(self.family)
+
+    def numpyro_model(self) -> Callable[[], PyTree]:
+        """A NumPyro model without arguments, non-centred for fields and for `of`."""
+        if self.family.is_random:
+            raise ValueError("a RandomProblem has no NumPyro model; use jb.kernels.NumPyroKernel")
+
+        def model() -> PyTree:
+            h = {name: block.numpyro_sample(name) for name, block in self.hyperprior.blocks.items()}
+            problem = self.at(h)
+            u = problem.prior.numpyro_sample()
+            numpyro.factor("log_likelihood", problem.log_likelihood(u))
+            return h | problem.prior.named(u)
+
+        return model
+
+
+@jax.jit
+def _at(family: Family, h: dict[str, Any]) -> Any:
+    return family.at(h)
+
+
+@jax.jit
+def _log_evidence(atlas: Atlas, h: dict[str, Any]) -> jax.Array:
+    return atlas.log_evidence(atlas.family.hyperprior.to_white(h))
