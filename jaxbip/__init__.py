@@ -36,8 +36,14 @@ from ._optimise.laplace import Laplace, laplace
 from ._optimise.map_batch import map_estimates
 from ._optimise.map_estimate import MapEstimate, map_estimate
 from ._sketch.sketch import SketchedProblem, sketch
+from ._study.choice import SizeChoice, choose_size
 from ._study.convergence import convergence_study
-from ._study.results import Curve, Study
+from ._study.curve import Curve
+from ._study.results import Study
+from ._study.stability import stability_study
+from ._theory.analyse import analyse
+from ._theory.bounds import ErrorAnalysis
+from ._theory.hypotheses import check_hypotheses
 
 __all__ = [
     "ODE",
@@ -46,6 +52,7 @@ __all__ = [
     "Darcy",
     "Distance",
     "Emulator",
+    "ErrorAnalysis",
     "GaussianField",
     "GaussianNoise",
     "Heat",
@@ -61,9 +68,13 @@ __all__ = [
     "RowModel",
     "Samples",
     "SeriesField",
+    "SizeChoice",
     "SketchedProblem",
     "SourceModel",
     "Study",
+    "analyse",
+    "check_hypotheses",
+    "choose_size",
     "convergence_study",
     "emulate",
     "hellinger",
@@ -79,6 +90,7 @@ __all__ = [
     "sample",
     "sample_each",
     "sketch",
+    "stability_study",
 ]
 
 

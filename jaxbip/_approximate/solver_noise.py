@@ -141,8 +141,7 @@ class SolverNoise(Law):
             return min(q, p - 0.5), min(q, p - 0.5)
         return min(q, p), min(q, 2 * p)
 
-    def for_study(self, others: Sequence[Law]) -> Self:
-        """Padded, so that all sizes share a compiled program."""
+    def padded(self, others: Sequence[Law]) -> Self:
         grids = [other.grid for other in others if isinstance(other, SolverNoise)]
         size, partial = max(g.size for g in grids), any(g.has_partial_steps for g in grids)
         return dataclasses.replace(self, grid=self.grid.padded(size, partial))

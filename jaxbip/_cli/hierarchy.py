@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import problems
-from .._core.tables import format_table
+from .._core.tables import Table
 from .._mcmc.diagnostics import bulk_ess
 from .._mcmc.sample import sample
 from .._mcmc.samples import Samples
@@ -57,7 +57,7 @@ def _run(options: argparse.Namespace) -> None:
 
     rows = [[f"{n}", f"{p:g}", *map(cell, times[n, p], predicted[n, p].values())] for n, p in runs]
     print(f"autocorrelation time of {name} (predicted)")
-    print(format_table(["N", "lambda", *_METHODS], rows), flush=True)
+    print(Table(["N", "lambda", *_METHODS], rows), flush=True)
     figure = new_figure((13, 9))
     axes = figure.subplot_mosaic("aabbcc;dddeee;fffggg")
     _draw_chains(axes, runs[by_mesh[-1]], problem[by_mesh[-1]], name)

@@ -5,13 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import problems
 from .._approximate.randomise_solver import randomise_solver
 from .._forward.methods import METHODS, as_method
 from .._model.problem import InverseProblem
 from .._sketch.choice import KINDS
 from .._sketch.sketch import sketch
+from .._study.choice import choose_size
 from .._study.convergence import convergence_study
+from .._study.curve import MARGIN, as_tolerance
+from .._study.results import Study
 from .options import add_plot, add_seed, figure_path, new_figure, write_figure
 
 _SOLVER_STUDIES = {
@@ -28,6 +33,7 @@ _SKETCH_STUDIES: dict[str, Callable[..., InverseProblem]] = {
     "nonlinear-fit": problems.nonlinear_fit,
 }
 _SKETCH_SIZES, _PLAIN_SIZES = (10, 40, 160, 640), (10, 100, 1000, 10**4, 10**5, 10**6, 10**7)
+_MOST_SIZE = 2**20
 _LARGEST_DRAWN_SIZE, _MOST_GAUSSIAN_DATA = 1000, 10**5
 
 
@@ -49,6 +55,9 @@ def add_to(commands: Any) -> None:
     study.add_argument("--sizes", type=int, nargs="+", metavar="N", help="steps or sketch sizes")
     study.add_argument("--realisations", type=int, default=512, help="per size (default: 512)")
     study.add_argument("--map-errors", action="store_true", help="also compare MAP estimates")
+    study.add_argument(
+        "--tolerance", type=float, metavar="D", help="also find the least N within this distance"
+    )
     add_seed(study)
     add_plot(study, "PROBLEM-study.png")
     solver = study.add_argument_group("for " + ", ".join(_SOLVER_STUDIES))
@@ -66,6 +75,8 @@ def add_to(commands: Any) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     path = figure_path(options.plot, f"{options.problem}-study.png")
+    if options.tolerance is not None:
+        as_tolerance(options.tolerance)
     is_solver = options.problem in _SOLVER_STUDIES
     foreign = "kind sparsity plain observations" if is_solver else "method order scale"
     for name in foreign.split():
@@ -120,3 +131,25 @@ def _study(plan: _Plan, options: argparse.Namespace, path: Path) -> None:
     figure = new_figure()
     study.plot(figure.subplots()).set(title=f"{options.problem}, {plan.title}", xlabel=plan.axis)
     write_figure(figure, path)
+    if options.tolerance is not None:
+        _choose(plan, study, options)
+
+
+def _choose(plan: _Plan, study: Study, options: argparse.Namespace) -> None:
+    """The study's own answer is the first size to try."""
+    for curve in ("sample", "marginal") if study.realisations else ("sample",):
+        start = (
+            getattr(study, curve).size_for(options.tolerance)
+            if _meets(study, curve, options.tolerance)
+            else study.sizes.max()
+        )
+        settings = {"key": options.seed, "realisations": options.realisations, "curve": curve}
+        most = max(_MOST_SIZE, 100 * study.sizes.max())
+        choice = choose_size(
+            plan.problem, plan.approximate, options.tolerance, start=start, most=most, **settings
+        )
+        print(choice.parts()[-1], flush=True)
+
+
+def _meets(study: Study, curve: str, tolerance: float) -> bool:
+    return bool(np.any(getattr(study, curve).interval[:, 1] < MARGIN * tolerance))

@@ -1,9 +1,41 @@
-"""Plain-text tables for results."""
+"""Results that print as tables: as plain text, and as HTML in a notebook."""
 
+import html
 from collections.abc import Sequence
+from typing import NamedTuple
 
 
-def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows)]
-    lines = ("  ".join(map(str.rjust, row, widths)).rstrip() for row in (header, *rows))
-    return "\n".join(lines)
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str = ">"
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows)]
+        lines = (
+            "  ".join(f"{cell:{self.align}{width}}" for cell, width in zip(row, widths)).rstrip()
+            for row in (self.header, *self.rows)
+        )
+        return "\n".join(lines)
+
+    def as_html(self) -> str:
+        def line(row: Sequence[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+        body = "".join(line(row, "td") for row in self.rows)
+        return f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+class Printed:
+    def parts(self) -> list[str | Table]:
+        """Lines and tables."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.parts()))
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            part.as_html() if isinstance(part, Table) else f"<p>{html.escape(part)}</p>"
+            for part in self.parts()
+        )

@@ -3,11 +3,14 @@
 Points come in equal, consecutive, independent replicates, whose scatter gives the error.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy import optimize
 
 from .._model.marginal import log_sum
-from .result import Estimate
+from .comparison import compare
+from .result import Distance, Estimate
 
 
 def normalised(log_weights: np.ndarray) -> np.ndarray:
@@ -29,7 +32,10 @@ def squared_distances(
     Roots are subtracted before squaring, so nothing cancels beyond the rounding of the weights
     themselves. A row without mass is at distance one.
     """
-    root_p, root_q = np.exp(normalised(log_p) / 2), np.exp(normalised(log_q) / 2)
+    return from_roots(np.exp(normalised(log_p) / 2), np.exp(normalised(log_q) / 2), replicates)
+
+
+def from_roots(root_p: Any, root_q: Any, replicates: int) -> tuple[np.ndarray, np.ndarray]:
     root_p, root_q = np.broadcast_arrays(root_p, root_q)
 
     def by_replicate(roots: np.ndarray) -> np.ndarray:
@@ -49,6 +55,11 @@ def influence_variance(influence: np.ndarray) -> float:
 def weighted_estimate(log_p: np.ndarray, log_q: np.ndarray, replicates: int) -> Estimate:
     squared, influence = squared_distances(log_p, log_q, replicates)
     return Estimate(float(squared), influence_variance(influence), replicates - 1)
+
+
+def with_comparison(distance: Distance, log_p: np.ndarray, log_q: np.ndarray) -> Distance:
+    squared = float(squared_distances(log_p, log_q, 1)[0])
+    return distance.compared(compare(normalised(log_p), normalised(log_q)), squared)
 
 
 def without_inner_floor(estimate: Estimate, left_out: np.ndarray) -> Estimate:

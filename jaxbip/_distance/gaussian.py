@@ -13,6 +13,7 @@ from .._core.inputs import epsilon, tree_size
 from .._forward.linear import is_linear_gaussian
 from .._model.prior import same_prior
 from .._model.problem import InverseProblem
+from .comparison import Comparison
 from .result import FLOOR_MARGIN, Distance, Estimate, resolve
 
 _MOST_UNKNOWNS = 4096
@@ -39,7 +40,18 @@ def gaussian_distance(a: InverseProblem, b: InverseProblem) -> Distance:
     excess = (ratios - 1) * (ratios + 1)
     exponent = np.sum(shift**2 / (1 + ratios**2) + np.log1p(excess**2 / (4 * ratios**2))) / 4
     estimate = Estimate(float(-np.expm1(-exponent)), 0.0, np.inf)
-    return resolve(estimate, FLOOR_MARGIN * (error_a + error_b), "gaussian", 0)
+    distance = resolve(estimate, FLOOR_MARGIN * (error_a + error_b), "gaussian", 0)
+    return distance.compared(_comparison(excess, shift), estimate.squared)
+
+
+def _comparison(excess: np.ndarray, shift: np.ndarray) -> Comparison:
+    """Of N(0, I) and N(shift, I + diag(excess))."""
+    variances = 1 + excess
+    jeffreys = np.sum(excess**2 / variances + shift**2 * (1 + 1 / variances)) / 2
+    moments = (excess**2 / 2 + shift**2) / variances**2, excess**2 / 2 + shift**2 * variances
+    gaps = np.where(np.abs(excess) < 1e-5, excess**2 / 2, excess - np.log1p(excess))
+    reverse, spread = np.sum(gaps + shift**2) / 2, np.sqrt(np.sum(moments, axis=1)).sum()
+    return Comparison.from_moments(jeffreys, spread, np.nan, jeffreys - reverse, reverse)
 
 
 def gaussian_posterior(

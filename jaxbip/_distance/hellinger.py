@@ -13,7 +13,13 @@ from .._model.effort import with_enough_steps
 from .._model.meshes import on_one_mesh
 from .._model.problem import InverseProblem, check_problem
 from .._optimise.search import check_searchable, survey
-from .estimators import effective_size, pooled_estimate, pooled_weights, weighted_estimate
+from .estimators import (
+    effective_size,
+    pooled_estimate,
+    pooled_weights,
+    weighted_estimate,
+    with_comparison,
+)
 from .floors import probe_lines, problem_floor
 from .gaussian import gaussian_distance, has_closed_form
 from .pair import View, allow_for_realisations, views
@@ -124,7 +130,7 @@ def _by_weights(
         aim = max(rtol, _realisation_error(plain, estimate) / 2)
         if size >= most or plain.squared <= floor**2 or plain.relative_error <= aim:
             method = "qmc" if all(p.method == "qmc" for p in proposals) else "importance"
-            return resolve(estimate, floor, method, _failures(sides))
+            return with_comparison(resolve(estimate, floor, method, _failures(sides)), log_p, log_q)
         size = min(
             most,
             power_of_two_above(int(size * min(1.2 * (plain.relative_error / aim) ** 2, 8)) + 1),
@@ -156,8 +162,9 @@ def _by_draws(
     sides = views(problems, [block[:, :: block.shape[1] // size] for block in blocks])
     log_ratio = sides[1].log_posterior - sides[0].log_posterior
     estimate = pooled_estimate(log_ratio.reshape(_REPLICATES, -1))
-    estimate = allow_for_realisations(estimate, sides, list(pooled_weights(log_ratio)))
-    return resolve(estimate, floor, "draws", _failures(sides))
+    weights = pooled_weights(log_ratio)
+    estimate = allow_for_realisations(estimate, sides, list(weights))
+    return with_comparison(resolve(estimate, floor, "draws", _failures(sides)), *weights)
 
 
 def _failures(sides: list[View]) -> int:

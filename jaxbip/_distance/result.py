@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from scipy import special
 
+from .comparison import Comparison
+
 FLOOR_MARGIN = 5  # a floor is this many times the error that it stands for
 
 
@@ -42,6 +44,10 @@ class Distance:
         resolved: whether d stands clear of rounding, solver and Monte Carlo error.
         method: "gaussian", "qmc", "importance" or "draws".
         failures: evaluations at which a model failed.
+        lower, upper: bounds on d from moments of the log ratio of the densities, estimated on the
+            same points.
+        total_variation, kl, reverse_kl: likewise, with KL(a | b) and KL(b | a). They are NaN
+            where d is not resolved, and the first is for the method "gaussian".
     """
 
     distance: float
@@ -50,6 +56,26 @@ class Distance:
     resolved: bool
     method: str
     failures: int
+    lower: float = 0.0
+    upper: float = 1.0
+    total_variation: float = math.nan
+    kl: float = math.nan
+    reverse_kl: float = math.nan
+
+    def compared(self, comparison: Comparison, squared: float) -> "Distance":
+        """`squared` is d^2 on the comparison's weights. Its bias is taken from the rest too."""
+        lower, upper, variation, kl, reverse = map(float, comparison)
+        if not self.resolved:
+            return dataclasses.replace(self, upper=max(self.distance, math.sqrt(upper)))
+        gain = self.distance / math.sqrt(squared) if squared > 0 else 1.0
+        return dataclasses.replace(
+            self,
+            lower=min(gain * math.sqrt(lower), 1.0),
+            upper=1.0 if upper >= 1 else min(gain * math.sqrt(upper), 1.0),
+            total_variation=min(gain * variation, 1.0),
+            kl=gain**2 * kl,
+            reverse_kl=gain**2 * reverse,
+        )
 
     def __repr__(self) -> str:
         value = format_distance(self.distance, self.stderr, self.resolved)

@@ -11,7 +11,7 @@ from scipy import optimize, special
 
 from .._batch.engine import map_rows
 from .._core.inputs import as_count, epsilon
-from .._core.tables import format_table
+from .._core.tables import Printed, Table
 from .._optimise.map_estimate import MapEstimate
 from .charts import Atlas
 from .counts import CountBlock
@@ -24,7 +24,7 @@ _REACH, _USUAL_POINTS = 40.0, {1: 1025, 2: 161}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class HyperPosterior:
+class HyperPosterior(Printed):
     """p(h | y) on a grid, whose axes follow the sorted names.
 
     Attributes:
@@ -56,9 +56,9 @@ class HyperPosterior:
             for name, mean in self.mean.items()
         }
 
-    def __repr__(self) -> str:
+    def parts(self) -> list[str | Table]:
         rows = [[name, f"{mean:.4g}", f"{self.sd[name]:.4g}"] for name, mean in self.mean.items()]
-        return f"{format_table(['', 'mean', 'sd'], rows)}\nlog evidence {self.log_evidence:.4f}"
+        return [Table(["", "mean", "sd"], rows), f"log evidence {self.log_evidence:.4f}"]
 
 
 def exact_outline(family: Family, what: str) -> Outline:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core.tables import format_table
+from .._core.tables import Printed, Table
 from .._model.prior import Prior
 from .diagnostics import bulk_ess, r_hat
 
@@ -16,7 +16,7 @@ _MOST_ROWS = 40
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Samples:
+class Samples(Printed):
     """Posterior draws with their diagnostics. Prints as a table.
 
     Attributes:
@@ -85,7 +85,7 @@ class Samples:
         """Whether every one of the `monitors` has an R-hat under 1.02 and 100 effective draws."""
         return bool(np.all(r_hat(self.monitors) < 1.02) and np.all(bulk_ess(self.monitors) >= 100))
 
-    def __repr__(self) -> str:
+    def parts(self) -> list[str | Table]:
         names = dict.fromkeys([*getattr(self.prior.hyperparameters, "blocks", ()), *self.draws])
         entries = ((name, at) for name in names for at in np.ndindex(self.draws[name].shape[2:]))
         rows = []
@@ -96,7 +96,7 @@ class Samples:
             checks = f"{bulk_ess(values):.0f}", f"{r_hat(values):.3f}"
             rows.append([label, *(f"{number:.4g}" for number in summary), *checks])
         chains, draws = self.monitors.shape[:2]
-        lines = [format_table(["", "mean", "sd", "5%", "95%", "ESS", "R-hat"], rows)]
+        lines: list[str | Table] = [Table(["", "mean", "sd", "5%", "95%", "ESS", "R-hat"], rows)]
         if more := sum(x[0, 0].size for x in self.draws.values()) - len(rows):
             lines.append(f"and {more} more")
         if self.log_evidence is not None:
@@ -111,4 +111,4 @@ class Samples:
             f"{self.method}: {chains} chains of {draws} draws, {self.divergences} divergences, "
             f"{self.failures} failed solves{verdict}"
         )
-        return "\n".join(lines)
+        return lines

@@ -100,7 +100,16 @@ class Law(Module):
 
     def for_study(self, others: Sequence["Law"]) -> Self:
         """The same law, arranged for a study of it and of `others`. Its paths may differ."""
+        return self.padded(others)
+
+    def padded(self, others: Sequence["Law"]) -> Self:
+        """The same paths, in shapes that share compiled programs with `others`."""
         return self
+
+    @property
+    def work(self) -> float:
+        """About how many operations one realisation takes to draw."""
+        return self.noise_size
 
 
 class RandomForward(Law):

@@ -70,12 +70,12 @@ class LikelihoodSums:
         self.log_squares = np.full(points.count, -np.inf)
         self.failures = 0
 
-    def accumulate(self, bar: Any = None) -> Iterator[np.ndarray]:
+    def accumulate(self) -> Iterator[np.ndarray]:
         """Add up all realisations, yielding their log-likelihoods a bounded slab at a time."""
         height = 64 * max(1, _SLAB_ENTRIES // self.points.count // 64)
         for top in range(0, self.count, height):
             numbers = np.arange(top, min(top + height, self.count))
-            slab = -self.realisations.table(numbers, self.points, bar).astype(float)
+            slab = -self.realisations.table(numbers, self.points).astype(float)
             self.failures += int(np.sum(~np.isfinite(slab)))
             slab[np.isnan(slab)] = -np.inf
             for group in np.unique(self.group_of[numbers]):

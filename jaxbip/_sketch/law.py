@@ -34,6 +34,10 @@ class SketchLaw(Law):
     def evaluates(self) -> str: ...
 
     @property
+    def work(self) -> float:
+        return self.rows * self.kind.work
+
+    @property
     def predicted_rates(self) -> tuple[float, float]:
         return 0.5, 1.0
 

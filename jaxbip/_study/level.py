@@ -1,4 +1,4 @@
-"""The sample and marginal distances at one size."""
+"""The distances at one size."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,8 +7,10 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._core.inputs import PyTree
+from .._distance.comparison import Comparison, compare
 from .._distance.estimators import (
     effective_size,
+    from_roots,
     influence_variance,
     normalised,
     squared_distances,
@@ -29,20 +31,31 @@ _FEWEST_EFFECTIVE_POINTS = 30
 _LARGEST_DOUBT = 0.02
 _WIDENINGS = 4
 _PROBED_REALISATIONS = 32
+_CACHED_ENTRIES = 2**15
 
 
 class Level(NamedTuple):
     sample: Distance
     marginal: Distance
+    average: Distance
     evaluations: int
+    floor: float
+    rule: Any = None
+
+
+class _Measured(NamedTuple):
+    """`squared` is d^2 on the weights that `comparison` is from."""
+
+    estimate: Estimate
+    comparison: Comparison
+    squared: float
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass:
-    """One evaluation of all realisations on one rule. An estimate is None if not to be trusted."""
+    """One evaluation of all realisations on one rule. A result is None if not to be trusted."""
 
-    sample: Estimate | None
-    marginal: Estimate | None
+    results: tuple[_Measured | None, ...]
     covered: bool
     log_pooled: np.ndarray  # weights of the approximate posteriors, all together
     failures: int
@@ -54,7 +67,6 @@ def measure_level(
     realisations: Realisations,
     count: int,
     generator: np.random.Generator,
-    bar: Any,
 ) -> Level:
     """Use the exact posterior's points, widening them while they miss the approximations."""
     rule, exact = reference.rule, reference.mixture
@@ -66,7 +78,7 @@ def measure_level(
     if exact is not None and (remote := _remote_modes(reference, random, realisations, probed)):
         wide = exact.blended(remote, 0.5)
         rule = reference.rule_from(wide, 2 * len(rule.points), generator, "importance")
-    result = _evaluate(rule, realisations, count, bar)
+    result = _evaluate(rule, realisations, count)
     for _ in range(_WIDENINGS):
         if result.covered or exact is None or wide is None or not wide.is_dense:
             break
@@ -75,59 +87,71 @@ def measure_level(
         wide = wide.refitted(rule.points, result.log_pooled)
         size = min(2 * len(rule.points), 8 * len(reference.rule.points))
         rule = reference.rule_from(exact.blended(wide, 0.7), size, generator, "importance")
-        result = _evaluate(rule, realisations, count, None)
-    sample, marginal = (
+        result = _evaluate(rule, realisations, count)
+    sample, marginal, average = (
         unknown(rule.method, result.failures)
-        if estimate is None
-        else resolve(estimate, floor, rule.method, result.failures)
-        for estimate in (result.sample, result.marginal)
+        if each is None
+        else resolve(each.estimate, floor, rule.method, result.failures).compared(*each[1:])
+        for each in result.results
     )
-    return Level(sample, marginal, count * len(rule.points))
+    return Level(sample, marginal, average, count * len(rule.points), floor, rule)
 
 
-def _evaluate(rule: Rule, realisations: Realisations, count: int, bar: Any) -> _Pass:
-    sums = LikelihoodSums(realisations, count, rule.u)
-    squares, thin = [], []
-    influence, pooled = np.zeros(rule.replicates), np.zeros(len(rule.points))
-    for log_likelihoods in sums.accumulate(bar):
-        log_weights = rule.log_base + log_likelihoods
-        squared, influences = squared_distances(rule.log_exact, log_weights, rule.replicates)
-        weights = np.exp(normalised(log_weights))
-        squares.append(squared)
-        thin.append(np.einsum("mi,mi->m", weights, weights) > 1 / _FEWEST_EFFECTIVE_POINTS)
-        influence += influences.sum(axis=0) / count
-        pooled += weights.sum(axis=0) / count
-    squared = np.concatenate(squares)
+def _evaluate(rule: Rule, realisations: Realisations, count: int) -> _Pass:
+    sums, log_exact = LikelihoodSums(realisations, count, rule.u), normalised(rule.log_exact)
+    rows, done = [], 0
+    influence, pooled = np.zeros(rule.replicates), np.zeros(sums.log_sums.shape)
+    for slab in sums.accumulate():
+        # A few rows at a time stay in the cache through all their passes.
+        for part in np.array_split(slab, max(1, min(len(slab), slab.size // _CACHED_ENTRIES))):
+            log_weights = normalised(rule.log_base + part)
+            roots = np.exp(log_weights / 2)
+            squared, influences = from_roots(np.exp(log_exact / 2), roots, rule.replicates)
+            weights = np.square(roots, out=roots)
+            thin = np.vecdot(weights, weights) > 1 / _FEWEST_EFFECTIVE_POINTS
+            rows.append(np.array([squared, thin, *compare(log_exact, log_weights, weights)]))
+            influence += influences.sum(axis=0) / count
+            for group, row in zip(sums.group_of[done:], weights):
+                pooled[group] += row
+            done += len(part)
+    squared, thin, *comparisons = np.hstack(rows)
     units = np.arange(count) // (1 + realisations.paired)
     means = np.bincount(units, squared) / np.bincount(units)
-    sample = Estimate(float(squared.mean()), influence_variance(influence), rule.replicates - 1)
-    sample = sample.with_variance(float(means.var(ddof=1)) / len(means), len(means) - 1)
+    estimate = Estimate(float(squared.mean()), influence_variance(influence), rule.replicates - 1)
+    estimate = estimate.with_variance(float(means.var(ddof=1)) / len(means), len(means) - 1)
     # Where few points carry a posterior, its overlap 1 - d^2 may be wrong by its own size.
-    doubt = float(np.mean(np.concatenate(thin) * (1 - squared)))
-    sample_covered = doubt <= _LARGEST_DOUBT * sample.squared
-    sample = sample.with_variance((doubt / 2) ** 2, np.inf)
+    doubt = float(np.mean(thin * (1 - squared)))
+    sample_covered = doubt <= _LARGEST_DOUBT * estimate.squared
+    estimate = estimate.with_variance((doubt / 2) ** 2, np.inf)
+    sample = _Measured(estimate, Comparison(*np.mean(comparisons, axis=1)), estimate.squared)
 
     closed = realisations.law.marginal(realisations.exact)
     log_mean = sums.log_mean if closed is None else -map_rows(_potential, closed, rule.u.u)
     log_marginal = normalised(rule.log_base + np.where(np.isnan(log_mean), -np.inf, log_mean))
-    marginal = weighted_estimate(rule.log_exact, log_marginal, rule.replicates)
-    disjoint = marginal.squared > 1 - _LARGEST_DOUBT
-    marginal_covered = disjoint or effective_size(log_marginal) >= 2 * _FEWEST_EFFECTIVE_POINTS
     enough = (
         closed is not None or np.isinf(log_marginal).all() or sums.has_enough(np.exp(log_marginal))
     )
-    if closed is None and enough:
-        variants = sums.reweighted_without_each_group(log_marginal)
-        marginal = without_inner_floor(marginal, squared_distances(rule.log_exact, variants, 1)[0])
+    estimated = closed is None and enough
+    variants = sums.reweighted_without_each_group(log_marginal) if estimated else None
+    marginal = _measured(rule, log_marginal, variants)
+    disjoint = marginal.squared > 1 - _LARGEST_DOUBT
+    marginal_covered = disjoint or effective_size(log_marginal) >= 2 * _FEWEST_EFFECTIVE_POINTS
+    total = pooled.sum(axis=0)
     with np.errstate(divide="ignore"):
-        log_pooled = np.log(pooled + np.exp(log_marginal))
-    return _Pass(
-        sample if sample_covered else None,
-        marginal if enough and marginal_covered else None,
-        bool(sample_covered and (marginal_covered or not enough)),
-        log_pooled,
-        sums.failures,
-    )
+        average = _measured(rule, normalised(np.log(total)), np.log(np.maximum(total - pooled, 0)))
+        log_pooled = np.log(total / count + np.exp(log_marginal))
+    trusted = sample_covered, enough and marginal_covered, sample_covered and not thin.any()
+    results = tuple(x if ok else None for x, ok in zip((sample, marginal, average), trusted))
+    covered = bool(sample_covered and (marginal_covered or not enough))
+    return _Pass(results, covered, log_pooled, sums.failures)
+
+
+def _measured(rule: Rule, log_weights: np.ndarray, variants: np.ndarray | None) -> _Measured:
+    """`variants` are the weights with each group of realisations left out."""
+    plain = estimate = weighted_estimate(rule.log_exact, log_weights, rule.replicates)
+    if variants is not None:
+        estimate = without_inner_floor(plain, squared_distances(rule.log_exact, variants, 1)[0])
+    return _Measured(estimate, compare(normalised(rule.log_exact), log_weights), plain.squared)
 
 
 def _potential(likelihood: Likelihood, u: PyTree) -> Any:

@@ -34,6 +34,7 @@ class Rule:
     log_prior: np.ndarray
     replicates: int
     method: str
+    mixture: Mixture | None = None  # that the points were drawn from
 
 
 class Outposts(NamedTuple):
@@ -83,7 +84,7 @@ class Reference:
         density.require_solved(log_proposal)
         log_base, log_exact = density.log_prior - log_proposal, density.log_posterior - log_proposal
         u = Points(self.problem.prior.to_u_rows(points))
-        return Rule(points, u, log_base, log_exact, density.log_prior, _REPLICATES, method)
+        return Rule(points, u, log_base, log_exact, density.log_prior, _REPLICATES, method, mixture)
 
     def _rule_on_draws(self, blocks: np.ndarray) -> Rule:
         points = blocks[:, :: blocks.shape[1] // 128].reshape(-1, blocks.shape[-1])

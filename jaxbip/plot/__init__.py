@@ -2,6 +2,7 @@
 
 from ._chains import autocorrelation, density, trace
 from ._convergence import convergence
+from ._cost import cost
 from ._field import field
 
-__all__ = ["autocorrelation", "convergence", "density", "field", "trace"]
+__all__ = ["autocorrelation", "convergence", "cost", "density", "field", "trace"]

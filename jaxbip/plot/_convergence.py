@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
+
+from ._style import axes_or_new
 
 
 def convergence(study: Any, ax: Any = None) -> Any:
-    """Both curves with 95% error bars, predicted slopes, and arrows for upper limits."""
-    if ax is None:
-        _, ax = plt.subplots(figsize=(6.4, 4.6), layout="constrained")
+    """Both curves with 95% error bars, bounds, predicted slopes, and arrows for upper limits."""
+    ax = axes_or_new(ax)
     ax.set(
         xscale="log",
         yscale="log",
@@ -41,6 +41,8 @@ def _draw_curve(ax: Any, curve: Any, name: str, colour: str, marker: str, dashes
             sizes[shown], distance[shown], errors, capsize=3, linewidth=1, label=label, **style
         )
     ]
+    band = sizes[shown], curve.lower[shown], curve.upper[shown]
+    handles.append(ax.fill_between(*band, color=colour, alpha=0.2, label=f"{name}: bounds"))
     if len(limits):
         style |= {"marker": "v", "markersize": 7, "linestyle": "none", "markerfacecolor": "none"}
         handles += ax.plot(sizes[limits], distance[limits], label=f"{name}: upper limit", **style)

@@ -1,0 +1,77 @@
+"""An exact problem and a key, against which sizes are measured one by one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._batch.memory import require_memory
+from .._core.inputs import as_count, as_key, child_key, host_generator
+from .._distance.hellinger import hellinger
+from .._model.effort import with_enough_steps
+from .._model.law import Law, Realisations
+from .._model.prior import same_prior
+from .._model.problem import InverseProblem, check_problem
+from .._model.random_problem import RandomProblem
+from .._optimise.search import check_searchable, survey
+from .level import Level, measure_level
+from .reference import Reference
+
+_RELATIVE_ERROR = 0.02  # for an approximation that is not random
+
+
+class Bench:
+    """A size's result does not depend on which other sizes are measured."""
+
+    def __init__(self, problem: InverseProblem, key: Any, realisations: Any, points: Any):
+        check_problem(problem)
+        check_searchable(problem, dense=False)
+        self.problem, self.key = problem, as_key(key)
+        self.count = as_count(realisations, "realisations", minimum=4)
+        self.points = None if points is None else as_count(points, "points")
+        require_memory(256 * (self.points or 0) + self.count, "these points and realisations")
+        self._reference: tuple[InverseProblem, Reference] | None = None
+
+    def checked(self, member: Any, size: int) -> Any:
+        if not isinstance(member, InverseProblem | RandomProblem):
+            raise ValueError(
+                f"approximate({size}) must return a RandomProblem or an InverseProblem, "
+                f"got {type(member).__name__}"
+            )
+        if isinstance(member, RandomProblem) and not same_prior(
+            self.problem.prior, member.exact.prior
+        ):
+            raise ValueError(
+                f"approximate({size}) must have the same prior as problem, got another"
+            )
+        return member
+
+    def stream(self, size: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([*np.asarray(jax.random.key_data(self.key)), size, purpose])
+
+    def realisations(self, size: int, random: RandomProblem) -> Realisations:
+        return random.realisations(child_key(self.stream(size, 1)), paired=random.law.symmetric)
+
+    def level(self, size: int, member: Any, laws: Sequence[Law] = ()) -> Level:
+        """`laws` are those of other sizes, with which this one may share compiled code."""
+        if isinstance(member, InverseProblem):
+            distance = hellinger(self.problem, member, key=self.key, rtol=_RELATIVE_ERROR)
+            return Level(distance, distance, distance, 0, 0.0)
+        numbered = self.realisations(size, member)
+        numbered = dataclasses.replace(numbered, law=member.law.for_study([member.law, *laws]))
+
+        def attempt(problem: InverseProblem) -> Level:
+            if self._reference is None or self._reference[0] is not problem:
+                found, generator = survey(self.problem), host_generator(self.key)
+                self._reference = problem, Reference(problem, found, generator, self.points)
+            generator = self.stream(size, 5)
+            return measure_level(self._reference[1], member, numbered, self.count, generator)
+
+        return with_enough_steps(attempt, self.solved)
+
+    @property
+    def solved(self) -> InverseProblem:
+        """The problem with a budget of steps that has proved enough."""
+        return survey(self.problem).problem if self._reference is None else self._reference[0]

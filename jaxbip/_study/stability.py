@@ -1,0 +1,103 @@
+"""How the posterior responds to a change in the data."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import map_rows
+from .._batch.memory import MOST_STORED
+from .._core.inputs import PyTree, as_floats, on_device, squeezed
+from .._core.memo import remembered
+from .._core.module import replaced
+from .._model.gaussian_noise import GaussianObservations
+from .._model.law import Law, Points, Realisations
+from .._model.likelihood import DataLikelihood, Likelihood
+from .._model.problem import InverseProblem, check_problem
+from .._model.random_problem import RandomProblem
+from .convergence import convergence_study
+from .results import Study
+
+
+class _NoisyData(Law):
+    """The data, plus `share` times a fresh draw of their Gaussian noise."""
+
+    share: jax.Array
+
+    def realise(self, exact: Any, key: jax.Array, sign: Any) -> jax.Array:
+        values = exact.observations.values
+        return sign * self.share * exact.observations.draw(key, jnp.zeros_like(values), None)
+
+    def likelihood(self, exact: Any, noise: jax.Array) -> Likelihood:
+        return _shifted(exact, noise)
+
+    def table(self, realisations: Any, numbers: np.ndarray, points: Points, bar: Any) -> np.ndarray:
+        """The model runs once at each point."""
+        exact = realisations.exact
+        if max(points.count, len(numbers)) * exact.size > MOST_STORED:
+            return super().table(realisations, numbers, points, bar)
+        residuals = remembered(points, exact, lambda: map_rows(_residual, exact, points.u))
+        shifts = map_rows(_whitened_shift, realisations, numbers)
+        with np.errstate(invalid="ignore", over="ignore"):
+            table = shifts @ residuals.T + (np.vecdot(shifts, shifts) / 2)[:, None]
+            return np.nan_to_num(table + np.vecdot(residuals, residuals) / 2, False, np.inf, np.inf)
+
+    @property
+    def symmetric(self) -> bool:
+        return True
+
+    @property
+    def predicted_rates(self) -> tuple[float, float]:
+        return 1.0, 2.0
+
+
+def _shifted(exact: Any, change: Any) -> Likelihood:
+    values = exact.observations.values + change
+    return replaced(exact, observations=replaced(exact.observations, values=values))
+
+
+def _residual(exact: Likelihood, u: PyTree) -> jax.Array:
+    return exact.residual(u)
+
+
+def _whitened_shift(realisations: Realisations, number: jax.Array) -> jax.Array:
+    return vars(realisations.exact)["observations"].whiten(realisations.noise(number), None).ravel()
+
+
+def stability_study(
+    problem: InverseProblem,
+    sizes: Any = (4, 16, 64, 256),
+    *,
+    key: Any,
+    direction: Any = None,
+    **options: Any,
+) -> Study:
+    """A `convergence_study` of the posteriors for the data y + change / N.
+
+    A well-posed problem has the sample rate 1, and N times the distance estimates its Lipschitz
+    constant. The change is a fresh draw of the problem's Gaussian noise, or the array `direction`.
+    """
+    check_problem(problem)
+    if type(problem.likelihood) is not DataLikelihood:
+        raise ValueError("stability_study needs a forward model, data and noise")
+    observations = problem.likelihood.observations
+    if direction is None:
+        if type(observations) is not GaussianObservations or observations.fixed is None:
+            raise ValueError(
+                "stability_study needs direction=..., unless the noise is a fixed Gaussian"
+            )
+
+        def member(size: int) -> Any:
+            return RandomProblem.of(problem, _NoisyData(on_device(1 / size)))
+
+    else:
+        change, shape = np.nan_to_num(as_floats(direction, "direction")), observations.values.shape
+        if squeezed(change.shape) != squeezed(shape):
+            raise ValueError(f"direction must have the data's shape {shape}, got {change.shape}")
+
+        def member(size: int) -> Any:
+            data = problem.data + change.reshape(shape) / size
+            return InverseProblem(problem.prior, problem.forward, data, problem.noise)
+
+    return convergence_study(problem, member, sizes, key=key, **options)

@@ -1,0 +1,1 @@
+"""The error theory as estimates: norms, bounds, and checks of their hypotheses."""

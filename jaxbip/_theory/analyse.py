@@ -1,0 +1,91 @@
+"""Evaluate a random problem where the theory's norms need it: over posteriors and the prior."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._batch.engine import map_rows, map_table
+from .._batch.memory import require_memory
+from .._core.module import replaced
+from .._distance.density import density_at
+from .._model.gaussian_noise import GaussianObservations
+from .._model.law import Points, Realisations
+from .._model.likelihood import DataLikelihood, infinite_if_invalid
+from .._model.random_problem import RandomProblem
+from .._study.bench import Bench
+from .bounds import ErrorAnalysis
+
+PRIOR_POINTS = 1024
+
+
+def analyse(
+    random: RandomProblem, *, key: Any, realisations: int = 256, points: int | None = None
+) -> ErrorAnalysis:
+    """The error theory's norms and bounds for one approximation, as estimates.
+
+    They use a study's realisations and integration points, and 1024 draws from the prior.
+    """
+    if not isinstance(random, RandomProblem):
+        raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
+    return analyse_on(Bench(random.exact, key, realisations, points), 0, random)
+
+
+def prior_draws(bench: Bench) -> np.ndarray:
+    if not bench.problem.prior.is_proper:
+        raise ValueError("the theory's norms are over the prior, which must be proper")
+    return bench.problem.prior.white_draws(bench.stream(0, 3), PRIOR_POINTS)
+
+
+def analyse_on(bench: Bench, size: int, random: RandomProblem) -> ErrorAnalysis:
+    """The draws from the prior come last."""
+    remote, level = prior_draws(bench), bench.level(size, random)
+    rule, problem = level.rule, bench.solved
+    if rule.mixture is None:
+        raise RuntimeError("Z cannot be estimated: importance weights degenerate on this posterior")
+    white = np.vstack([rule.points, remote])
+    require_memory(8 * bench.count * len(white), "the table of this analysis")
+    density, u = density_at(problem, white), Points(problem.prior.to_u_rows(white))
+    # Each point counts as a draw from the mixture of the two sources.
+    near = math.log(len(rule.points)) + rule.mixture.log_density(white)
+    weights = np.exp(
+        density.log_prior - np.logaddexp(near, math.log(len(remote)) + density.log_prior)
+    )
+    numbered, numbers = bench.realisations(size, random), np.arange(bench.count)
+    studied = replaced(numbered, law=random.law.for_study([random.law]))
+    potential, potentials = -density.log_likelihood, studied.table(numbers, u).astype(float)
+    solved = ~np.isnan(potential) & ~np.isnan(potentials).any(axis=0)
+    analysis = ErrorAnalysis(
+        weights * solved,
+        np.where(solved, potential, np.inf),
+        np.where(solved, potentials, np.inf),
+        forward_errors=_forward_errors(numbered, numbers, u),
+    )
+    analysis.points, analysis.unit, analysis.complete = u.u, 1 + numbered.paired, bool(solved.all())
+    vars(analysis).update(sample=level.sample, marginal=level.marginal, average=level.average)
+    return analysis
+
+
+def _forward_errors(numbered: Any, numbers: np.ndarray, points: Points) -> np.ndarray | None:
+    exact, law = numbered.exact, numbered.law
+    own = jax.eval_shape(lambda: law.likelihood(exact, numbered.noise(0)))
+    if not all(
+        type(each) is DataLikelihood
+        and type(each.observations) is GaussianObservations
+        and each.is_least_squares
+        for each in (exact, own)
+    ):
+        return None
+    require_memory(points.count * exact.size, "the residuals of this analysis")
+    columns = points.u, map_rows(DataLikelihood.residual, exact, points.u)
+    lanes = law.lanes(exact, points.take(0))
+    return map_table(
+        Realisations.noise, _forward_error, numbered, numbers, columns, lanes, law.noise_size
+    )
+
+
+def _forward_error(numbered: Realisations, noise: Any, column: Any) -> jax.Array:
+    residual = numbered.law.likelihood(numbered.exact, noise).residual(column[0])
+    return infinite_if_invalid(jnp.linalg.norm(residual - column[1]))
