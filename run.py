@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 EXTRAS = {"pytest": "[test]", "ruff": "[lint]", "mypy": "[lint]", "benchmarks": "[bench]"}
+EXTRAS |= {"mkdocs": "[docs]", "jupyter": "[docs]"}
 
 
 def main(command, *arguments):
@@ -30,7 +31,8 @@ def main(command, *arguments):
         if status := subprocess.call(pip, cwd=ROOT):
             return status
         stamp.touch()
-    return subprocess.call([scripts / command, *arguments])
+    path = os.pathsep.join([str(scripts), os.environ.get("PATH", "")])  # for a notebook's kernel
+    return subprocess.call([scripts / command, *arguments], env=os.environ | {"PATH": path})
 
 
 if __name__ == "__main__":

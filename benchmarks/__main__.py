@@ -17,6 +17,7 @@ BENCHMARKS = {
     "batches": "potentials.batches",
     "single": "potentials.single_solves",
     "others": "entry_points.entry_points",
+    "calls": "calls.calls",
     "sketch-batches": "sketch_batches.sketch_batches",
     "sketch-maps": "sketch_maps.sketch_maps",
     "darcy": "darcy.darcy_solves",
@@ -29,6 +30,11 @@ BENCHMARKS = {
     "amplitude": "hierarchy.amplitude",
     "sweeps": "hierarchy.sweeps",
     "nonlinear-hierarchy": "hierarchy.nonlinear",
+    "bounds": "overheads.bounds",
+    "checkpoints": "overheads.checkpoints",
+    "scaling": "overheads.scaling",
+    "repeats": "overheads.repeats",
+    "accelerator": "accelerator.accelerator",
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -23,6 +23,7 @@ from ._forward.ode import ODE
 from ._forward.rows import RowModel, SourceModel
 from ._forward.smoothing import Heat, Helmholtz
 from ._hierarchy.hierarchical import Hierarchical
+from ._load import load
 from ._mcmc.each import sample_each
 from ._mcmc.predictive import predictive
 from ._mcmc.reweight import reweight
@@ -80,6 +81,7 @@ __all__ = [
     "hellinger",
     "kernels",
     "laplace",
+    "load",
     "map_estimate",
     "map_estimates",
     "predictive",

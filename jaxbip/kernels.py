@@ -3,7 +3,7 @@
 from ._hierarchy.gibbs import Gibbs
 from ._mcmc.delayed import DelayedAcceptance
 from ._mcmc.estimated import MonteCarloWithinMetropolis, PseudoMarginal
-from ._mcmc.function_space import HMC, MALA, PCN, EllipticalSlice
+from ._mcmc.function_space import HMC, MALA, PCN, EllipticalSlice, metropolis
 from ._mcmc.kernel import Info, Kernel, State
 from ._mcmc.numpyro_kernel import NumPyroKernel
 from ._mcmc.nuts import NUTS
@@ -24,4 +24,5 @@ __all__ = [
     "NumPyroKernel",
     "PseudoMarginal",
     "State",
+    "metropolis",
 ]

@@ -15,6 +15,15 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="see test_combinations.py")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture
 def compilations():
     """The names of the programs compiled since the list was last cleared."""

@@ -78,7 +78,11 @@ def assert_mean(draws, expected, ess):
 def run_python(code, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
     result = subprocess.run(
-        [sys.executable, "-c", code], env=environment | variables, capture_output=True, text=True
+        [sys.executable, "-c", code],
+        cwd=os.path.dirname(__file__),
+        env=environment | variables,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)

@@ -1,6 +1,7 @@
 """Imports, precision, the command, the ready-made problems and the documentation's code."""
 
 import ast
+import operator
 import re
 from pathlib import Path
 
@@ -13,8 +14,8 @@ from jaxbip._cli import main
 
 ROOT = Path(__file__).parents[1]
 LAYERS = """
-_core _batch _model _forward _optimise _mcmc _distance
-_hierarchy _approximate _sketch _emulate plot _study _theory problems _cli
+_core _batch _storage _model _forward _optimise _mcmc _distance
+_hierarchy _approximate _sketch _emulate plot _study _theory problems _load _cli
 """
 
 
@@ -135,3 +136,12 @@ def test_documentation_runs_and_its_links_lead_somewhere(page, tmp_path, monkeyp
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+
+
+def test_the_manual_names_real_functions_and_tests_and_the_whole_api():
+    table = (ROOT / "docs/mathematics.md").read_text().partition("to its code")[2]
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    for name in re.findall(r"`([\w.]+)`", table):
+        assert f"def {name}(" in tests or operator.attrgetter(name)(jb)
+    listed = re.findall(r"::: jaxbip\.(\w+)", (ROOT / "docs/api.md").read_text())
+    assert set(listed) == {*jb.__all__, "plot"}

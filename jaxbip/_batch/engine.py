@@ -14,12 +14,13 @@ import jax
 import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
+from .devices import compiled, device_count, gathered, placed
 from .memory import footprint_of, lanes_for, power_of_two_above, require_memory, rows_for
 from .workers import on_cpu, run_all
 
 # Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
 _CPU_ROWS, _ACCELERATOR_ROWS, _TILES_PER_CHUNK = 64, 1024, 4
-_WIDEST_TILE = 256
+_CPU_TILE, _ACCELERATOR_TILE = 256, 2**14  # in points
 _TILES_PER_BLOCK = max(4, 64 // power_of_two_above(os.cpu_count() or 1))  # work for every core
 _BLOCKS_PER_TASK = 16
 
@@ -28,10 +29,18 @@ def row_count(rows: PyTree) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
-def map_rows(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> PyTree:
+def map_rows(
+    function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree, spread: bool = False
+) -> PyTree:
     """`function(shared, row)` for every row, stacked on the host. Rows run side by side."""
     program, size = row_program(function, shared, rows)
-    return map_chunks(program, shared, rows, size)
+    return map_chunks(program, shared, rows, size, spread)
+
+
+@functools.lru_cache(maxsize=256)
+def with_options(program: Callable[..., Any], **options: Any) -> Callable[[Any, Any], Any]:
+    """One object for each choice of static options, by which compiled code is found."""
+    return functools.partial(program, **options)
 
 
 def row_program(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> Any:
@@ -44,9 +53,16 @@ def row_program(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTre
 
 
 def map_chunks(
-    program: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree, size: int
+    program: Callable[[Any, Any], Any],
+    shared: PyTree,
+    rows: PyTree,
+    size: int,
+    spread: bool = False,
 ) -> PyTree:
-    """`program(shared, chunk)` over chunks of `size` rows, joined on the host."""
+    """`program(shared, chunk)` over chunks of `size` rows, joined on the host.
+
+    With `spread`, each device takes a chunk. All hosts must then make this call, in one order.
+    """
     count, lock = row_count(rows), threading.Lock()
     joined: list[PyTree] = []
 
@@ -57,9 +73,15 @@ def map_chunks(
                     jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), piece)
                 )
         for target, part in zip(jax.tree.leaves(joined), jax.tree.leaves(piece)):
-            target[start : start + size] = np.asarray(part)[: count - start]
+            target[start : start + size] = gathered(part)[: count - start]
 
-    each_chunk(program, shared, rows, size, store)
+    if spread and (devices := device_count()) > 1:
+        size = devices * min(size, power_of_two_above(math.ceil(count / devices)))
+        program, shared = compiled(program, (False, True)), placed(shared)
+        for start in range(0, count, size):
+            store(start, program(shared, placed(_chunk(rows, start, size), split=True)))
+    else:
+        each_chunk(program, shared, rows, size, store)
     return joined[0]
 
 
@@ -88,37 +110,41 @@ def map_table(
 
     A tile of at most `lanes` entries runs side by side, and one call of the compiled program
     works through a block of tiles. `realise` runs once for many blocks, and returns `row_size`
-    numbers.
+    numbers. The rows are spread over all devices.
     """
-    height, width = row_count(rows), row_count(columns)
+    height, width, devices = row_count(rows), row_count(columns), device_count()
     require_memory(height * width, f"a table of {height} realisations x {width} points")
-    tile_width = _even_share(width, min(lanes, _WIDEST_TILE))
+    widest, own_height = _CPU_TILE if on_cpu() else _ACCELERATOR_TILE, math.ceil(height / devices)
+    tile_width = _even_share(width, min(lanes, widest))
     most_rows = rows_for(row_size)
-    tile_height = _even_share(height, min(lanes // tile_width, most_rows))
-    across = _even_share(
-        math.ceil(width / tile_width), min(_TILES_PER_BLOCK, _WIDEST_TILE // tile_width)
-    )
+    tile_height = _even_share(own_height, min(lanes // tile_width, most_rows))
+    across = _even_share(math.ceil(width / tile_width), min(_TILES_PER_BLOCK, widest // tile_width))
     down = _even_share(
-        math.ceil(height / tile_height),
+        math.ceil(own_height / tile_height),
         max(1, min(_TILES_PER_BLOCK // across, most_rows) // tile_height),
     )
-    block_height, block_width = down * tile_height, across * tile_width
-    program = _blockwise(evaluate, tile_height, tile_width)
+    block_height, block_width = devices * down * tile_height, across * tile_width
+    options = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
+    program = compiled(
+        blockwise(evaluate, tile_height, tile_width), (False, True, False), **options
+    )
+    draw, shared = compiled(vectorised(realise), (False, True)), placed(shared)
     table = np.empty((height, width), float_dtype())
-    blocks = [(left, _chunk(columns, left, block_width)) for left in range(0, width, block_width)]
+    lefts = range(0, width, block_width)
+    blocks = [(left, placed(_chunk(columns, left, block_width))) for left in lefts]
 
     def work(corner: tuple[int, int]) -> None:
         top, first = corner
-        noise = vectorised(realise)(shared, _chunk(rows, top, block_height))
+        noise = draw(shared, placed(_chunk(rows, top, block_height), split=True))
         for left, points in blocks[first : first + _BLOCKS_PER_TASK]:
             target = table[top : top + block_height, left : left + block_width]
-            values = np.asarray(program(shared, noise, points))
+            values = gathered(program(shared, noise, points))
             target[:] = values[: target.shape[0], : target.shape[1]]
             if bar is not None:
                 bar.update(target.size)
 
     tops, firsts = range(0, height, block_height), range(0, len(blocks), _BLOCKS_PER_TASK)
-    run_all(work, [(top, first) for top in tops for first in firsts])
+    run_all(work, [(top, first) for top in tops for first in firsts], in_turn=devices > 1)
     return table
 
 
@@ -150,7 +176,7 @@ def _tilewise(function: Callable[[Any, Any], Any], lanes: int) -> Callable[..., 
 
 
 @functools.cache
-def _blockwise(
+def blockwise(
     evaluate: Callable[[Any, Any, Any], jax.Array], tile_height: int, tile_width: int
 ) -> Callable[..., jax.Array]:
     def block(shared: PyTree, noises: PyTree, points: PyTree) -> jax.Array:
@@ -159,6 +185,4 @@ def _blockwise(
 
         return jax.lax.map(row, noises, batch_size=tile_height if tile_height > 1 else None)
 
-    return jax.jit(
-        block, compiler_options={"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
-    )
+    return block

@@ -13,7 +13,8 @@ from .workers import on_cpu
 
 _CPU_LANES, _CPU_NUMBERS = 4096, 2**19  # the inner loop's arrays stay in cache
 _CPU_NOISE = 2**21
-_ACCELERATOR_LANES, _ACCELERATOR_NUMBERS = 2**20, 2**26
+_ACCELERATOR_LANES = 2**20
+_ARRAYS_AT_ONCE, _USUAL_BYTES = 32, 2**34  # a model holds many arrays like its largest
 MOST_STORED = 2**25  # numbers in an array that is kept to save time, and could be recomputed
 
 
@@ -27,11 +28,16 @@ def require_memory(numbers: int, what: str) -> None:
         ) from None
 
 
+def _accelerator_numbers() -> int:
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return statistics.get("bytes_limit", _USUAL_BYTES) // (8 * _ARRAYS_AT_ONCE)
+
+
 def lanes_for(footprint: int) -> int:
     """How many evaluations to run side by side when each holds `footprint` numbers."""
     require_memory(footprint, "one evaluation of the model")
     lanes, numbers = (
-        (_CPU_LANES, _CPU_NUMBERS) if on_cpu() else (_ACCELERATOR_LANES, _ACCELERATOR_NUMBERS)
+        (_CPU_LANES, _CPU_NUMBERS) if on_cpu() else (_ACCELERATOR_LANES, _accelerator_numbers())
     )
     return 2 ** int(math.log2(min(lanes, max(1, numbers // max(1, footprint)))))
 
@@ -39,7 +45,7 @@ def lanes_for(footprint: int) -> int:
 def rows_for(row_size: int) -> int:
     """How many realisations to hold at once when the noise of each is `row_size` numbers."""
     require_memory(row_size, "the noise of one realisation")
-    numbers = _CPU_NOISE if on_cpu() else _ACCELERATOR_NUMBERS
+    numbers = _CPU_NOISE if on_cpu() else _accelerator_numbers()
     return 2 ** int(math.log2(max(1, numbers // row_size)))
 
 

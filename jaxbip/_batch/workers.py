@@ -2,29 +2,34 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+from tqdm.asyncio import tqdm as text_bar
 from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_FORMAT = "{desc}: {percentage:3.0f}% | {elapsed}<{remaining}"
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def run_all(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def run_all(
+    work: Callable[[Item], Result], items: Sequence[Item], in_turn: bool = False
+) -> list[Result]:
     """`[work(item) for item in items]` on a thread per core.
 
     XLA runs a cache-sized program on one core and releases the GIL meanwhile, so host threads
     fill the machine with no device set-up.
     """
-    if len(items) == 1:
-        return [work(items[0])]
+    if len(items) == 1 or in_turn:
+        return [work(item) for item in items]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(_in_callers_context(work), items))
 
@@ -36,7 +41,8 @@ def meanwhile(warm_up: Callable[[], Any]) -> Iterator[None]:
     XLA compiles mostly on one core. Errors are dropped: the later work meets them again.
     """
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(_in_callers_context(warm_up))
+        if jax.process_count() == 1:  # hosts must run their programs in one order
+            pool.submit(_in_callers_context(warm_up))
         yield
 
 
@@ -50,14 +56,21 @@ def _in_callers_context(work: Callable[..., Result]) -> Callable[..., Result]:
     return wrapped
 
 
+class _Lines:
+    """Turns a bar's redrawing into lines, for a log file."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
+
+
 def progress_bar(total: int, description: str, show: bool | None) -> Any:
-    """With `show=None` the bar appears after a second, on terminals and in notebooks only."""
-    automatic = show is None
-    return tqdm(
-        total=total,
-        desc=description,
-        disable=None if automatic else not show,
-        delay=1.0 if automatic else 0.0,
-        leave=False,
-        bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
-    )
+    """With `show=None` the bar appears after a second, on terminals and in notebooks only.
+
+    With `show=True` a log file gets a line at most every half minute.
+    """
+    options: dict[str, Any] = {"disable": None if show is None else not show, "leave": False}
+    options |= {"delay": float(show is None), "bar_format": _FORMAT.replace(" |", "|{bar}|")}
+    if show and not sys.stderr.isatty() and tqdm is text_bar:
+        options |= {"file": _Lines(), "bar_format": _FORMAT, "mininterval": 30, "miniters": 1}
+    return tqdm(total=total, desc=description, **options)

@@ -4,24 +4,44 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import hierarchy, study
+import jax
+import platformdirs
+
+from . import hierarchy, sample, saved, study
+
+
+def command() -> None:
+    """The installed command, which keeps compiled programs between runs."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxbip"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        jax.config.update("jax_compilation_cache_max_size", 2**30)
+    main()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 2 for wrong options, 1 for work that is refused or fails, and 130 on Ctrl-C."""
     parser = argparse.ArgumentParser(
-        prog="jaxbip", description="Bayesian inverse problems with random forward models."
+        prog="jaxbip",
+        description="Bayesian inverse problems with random forward models.",
+        epilog="Compiled programs are kept in JAX_COMPILATION_CACHE_DIR, or else the user's cache "
+        "folder. JAX_ENABLE_COMPILATION_CACHE=false turns that off.",
     )
     parser.add_argument("--version", action="version", version=version("jaxbip"))
+    parser.add_argument(
+        "--distributed", action="store_true", help="join the other processes of a Slurm or MPI job"
+    )
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (study, hierarchy):
+    for module in (study, sample, hierarchy, saved):
         module.add_to(commands)
     options = parser.parse_args(argv)
     try:
+        if options.distributed:
+            jax.distributed.initialize()
         options.run(options)
     except argparse.ArgumentTypeError as error:
         parser.error(str(error))
     except (ValueError, RuntimeError, OSError) as error:
         parser.exit(1, f"jaxbip: error: {error}\n")
     except KeyboardInterrupt:
-        parser.exit(130, "jaxbip: interrupted\n")
+        parser.exit(130, "jaxbip: interrupted; a checkpoint keeps what was done\n")

@@ -4,13 +4,34 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from .._storage.files import atomically
+
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the random key (default: 0)")
 
 
-def add_plot(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"default: {default}")
+def add_plot(parser: argparse.ArgumentParser, default: str, *aliases: str) -> None:
+    parser.add_argument("--plot", *aliases, type=Path, metavar="FILE", help=f"default: {default}")
+
+
+def add_files(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--output", "-o", metavar="FILE", help=f"a netCDF file ({default})")
+    parser.add_argument(
+        "--checkpoint", metavar="FOLDER", help="keep work here; the same command resumes from it"
+    )
+    parser.add_argument("--quiet", dest="progress", action="store_false", help="show no progress")
+
+
+def output_path(given: str) -> Path:
+    """Checked before the work starts."""
+    if (path := Path(given)).is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(
+            f"--output must be a file in a folder that exists, got {path}"
+        )
+    return path
 
 
 def figure_path(given: Path | None, default: str) -> Path:
@@ -30,5 +51,7 @@ def new_figure(size: tuple[float, float] = (6.4, 4.6)) -> Any:
 
 
 def write_figure(figure: Any, path: Path) -> None:
-    figure.savefig(path, dpi=150)
+    if jax.process_index() == 0:
+        with atomically(path) as file:
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
     print(f"plot written to {path}")

@@ -1,6 +1,7 @@
 """`jaxbip study`: how the posteriors of an approximation converge."""
 
 import argparse
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from .. import problems
 from .._approximate.randomise_solver import randomise_solver
 from .._forward.methods import METHODS, as_method
+from .._forward.ode import ODE
 from .._model.problem import InverseProblem
 from .._sketch.choice import KINDS
 from .._sketch.sketch import sketch
@@ -17,7 +19,16 @@ from .._study.choice import choose_size
 from .._study.convergence import convergence_study
 from .._study.curve import MARGIN, as_tolerance
 from .._study.results import Study
-from .options import add_plot, add_seed, figure_path, new_figure, write_figure
+from .options import (
+    add_files,
+    add_plot,
+    add_seed,
+    figure_path,
+    new_figure,
+    output_path,
+    write_figure,
+)
+from .targets import is_in_a_file, loaded, stem_of
 
 _SOLVER_STUDIES = {
     "fitzhugh-nagumo": (problems.fitzhugh_nagumo, (100, 200, 400, 800, 1600)),
@@ -33,6 +44,7 @@ _SKETCH_STUDIES: dict[str, Callable[..., InverseProblem]] = {
     "nonlinear-fit": problems.nonlinear_fit,
 }
 _SKETCH_SIZES, _PLAIN_SIZES = (10, 40, 160, 640), (10, 100, 1000, 10**4, 10**5, 10**6, 10**7)
+_SOLVER_OPTIONS, _SKETCH_OPTIONS = ("method", "order", "scale"), ("kind", "sparsity", "plain")
 _MOST_SIZE = 2**20
 _LARGEST_DRAWN_SIZE, _MOST_GAUSSIAN_DATA = 1000, 10**5
 
@@ -48,10 +60,16 @@ class _Plan(NamedTuple):
 def add_to(commands: Any) -> None:
     study = commands.add_parser(
         "study",
-        help="measure how the posteriors of a randomised solver or a sketch converge",
+        help="measure how the posteriors of an approximation converge",
         description="Print and plot Hellinger distances from the exact posterior, and their rates.",
     )
-    study.add_argument("problem", choices=[*_SOLVER_STUDIES, *_SKETCH_STUDIES])
+    study.add_argument(
+        "problem",
+        help="FILE.py:NAME for a tuple (problem, approximate[, sizes]), a function from a size to "
+        "a RandomProblem, or an InverseProblem, whose ODE is then randomised or whose data are "
+        "sketched; NAME may also be a function that returns one of these. Or one of "
+        + ", ".join([*_SOLVER_STUDIES, *_SKETCH_STUDIES]),
+    )
     study.add_argument("--sizes", type=int, nargs="+", metavar="N", help="steps or sketch sizes")
     study.add_argument("--realisations", type=int, default=512, help="per size (default: 512)")
     study.add_argument("--map-errors", action="store_true", help="also compare MAP estimates")
@@ -59,13 +77,14 @@ def add_to(commands: Any) -> None:
         "--tolerance", type=float, metavar="D", help="also find the least N within this distance"
     )
     add_seed(study)
-    add_plot(study, "PROBLEM-study.png")
-    solver = study.add_argument_group("for " + ", ".join(_SOLVER_STUDIES))
+    add_plot(study, "NAME-study.png")
+    add_files(study, "default: none")
+    solver = study.add_argument_group("for an ODE")
     solver.add_argument("--method", choices=METHODS, help="default: rk4")
     solver.add_argument("--order", type=float, help="order p of the noise (default: the method's)")
     solver.add_argument("--scale", type=float, help="scale of the noise (default: calibrated)")
 
-    sketches = study.add_argument_group("for " + ", ".join(_SKETCH_STUDIES))
+    sketches = study.add_argument_group("for a sketch")
     sketches.add_argument("--kind", choices=KINDS, help="default: gaussian; rows beyond 1e5 data")
     sketches.add_argument("--sparsity", type=float, help="of the sparse kind (default: 0.95)")
     sketches.add_argument("--plain", action="store_true", default=None, help="do not deflate")
@@ -74,20 +93,54 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    path = figure_path(options.plot, f"{options.problem}-study.png")
+    path = figure_path(options.plot, f"{stem_of(options.problem)}-study.png")
+    options.output = options.output and output_path(options.output)
     if options.tolerance is not None:
         as_tolerance(options.tolerance)
-    is_solver = options.problem in _SOLVER_STUDIES
-    foreign = "kind sparsity plain observations" if is_solver else "method order scale"
-    for name in foreign.split():
+    _study(_plan(options), options, path)
+
+
+def _refuse(options: argparse.Namespace, *names: str) -> None:
+    for name in names:
         if getattr(options, name) is not None:
             raise argparse.ArgumentTypeError(f"--{name} does not apply to {options.problem}")
-    _study((_solver_plan if is_solver else _sketch_plan)(options), options, path)
 
 
-def _solver_plan(options: argparse.Namespace) -> _Plan:
-    build, sizes = _SOLVER_STUDIES[options.problem]
-    problem, method = build(), options.method or "rk4"
+def _plan(options: argparse.Namespace) -> _Plan:
+    name, count = options.problem, options.observations
+    if name in _SKETCH_STUDIES:
+        settings = {} if count is None else {"observations": count}
+        return _sketch_plan(_SKETCH_STUDIES[name](**settings), options)
+    _refuse(options, "observations")
+    if name in _SOLVER_STUDIES:
+        return _solver_plan(_SOLVER_STUDIES[name][0](), _SOLVER_STUDIES[name][1], options)
+    if not is_in_a_file(name):
+        known = ", ".join([*_SOLVER_STUDIES, *_SKETCH_STUDIES])
+        raise argparse.ArgumentTypeError(f"{name} is not FILE.py:NAME, or one of {known}")
+    if not isinstance(found := loaded(name), InverseProblem):
+        return _own_plan(found, options)
+    if isinstance(found.forward, ODE):
+        return _solver_plan(found, (50, 100, 200, 400, 800), options)
+    return _sketch_plan(found, options)
+
+
+def _own_plan(found: Any, options: argparse.Namespace) -> _Plan:
+    _refuse(options, *_SOLVER_OPTIONS, *_SKETCH_OPTIONS)
+    parts: Any = (None, found) if callable(found) else found
+    if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
+        raise ValueError(f"{options.problem} is a {type(found).__name__}; see jaxbip study --help")
+    if not len(sizes := options.sizes or (parts[2] if len(parts) == 3 else ())):
+        raise argparse.ArgumentTypeError(f"{options.problem} needs --sizes")
+    approximate = functools.cache(parts[1]) if callable(parts[1]) else parts[1]
+    problem: Any = parts[0] or getattr(approximate(sizes[0]), "exact", None)
+    return _Plan(problem, approximate, sizes, "", "size N")
+
+
+def _solver_plan(
+    problem: InverseProblem, sizes: Sequence[int], options: argparse.Namespace
+) -> _Plan:
+    _refuse(options, *_SKETCH_OPTIONS)
+    method = options.method or "rk4"
     return _Plan(
         problem,
         lambda n: randomise_solver(problem, n, method, order=options.order, scale=options.scale),
@@ -97,10 +150,9 @@ def _solver_plan(options: argparse.Namespace) -> _Plan:
     )
 
 
-def _sketch_plan(options: argparse.Namespace) -> _Plan:
-    count = options.observations
-    problem = _SKETCH_STUDIES[options.problem](**({} if count is None else {"observations": count}))
-    by_rows = (count or 0) > _MOST_GAUSSIAN_DATA
+def _sketch_plan(problem: InverseProblem, options: argparse.Namespace) -> _Plan:
+    _refuse(options, *_SOLVER_OPTIONS)
+    by_rows = problem.likelihood.size > _MOST_GAUSSIAN_DATA
     kind = options.kind or (
         "sparse" if options.sparsity is not None else "rows" if by_rows else "gaussian"
     )
@@ -125,11 +177,17 @@ def _study(plan: _Plan, options: argparse.Namespace, path: Path) -> None:
         key=options.seed,
         realisations=options.realisations,
         map_errors=options.map_errors,
+        checkpoint=options.checkpoint,
+        progress=options.progress,
     )
     print(study, flush=True)
+    if options.output:
+        study.save(options.output)
+        print(f"study written to {options.output}")
 
     figure = new_figure()
-    study.plot(figure.subplots()).set(title=f"{options.problem}, {plan.title}", xlabel=plan.axis)
+    title = ", ".join(filter(None, [stem_of(options.problem), plan.title]))
+    study.plot(figure.subplots()).set(title=title, xlabel=plan.axis)
     write_figure(figure, path)
     if options.tolerance is not None:
         _choose(plan, study, options)

@@ -1,6 +1,8 @@
 """Emulators as random problems."""
 
-from collections.abc import Callable
+import contextlib
+import json
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +14,20 @@ from .._core.inputs import PyTree, as_count, as_key, check_choice, child_key, ho
 from .._core.memo import remembered
 from .._distance.density import density_at
 from .._distance.estimators import squared_distances
+from .._model.identity import digest, run_identity
 from .._model.law import Points
 from .._model.likelihood import DataLikelihood
 from .._model.problem import InverseProblem, check_problem
 from .._model.random_problem import RandomProblem
 from .._optimise.search import check_searchable
+from .._storage import netcdf
+from .._storage.checkpoint import Checkpoint, opened
+from .._storage.files import provenance
 from . import design as designs
 from .covariances import SMOOTHNESS
 from .law import Emulation
 from .runs import Runs, fitted
+from .saved import emulator_groups
 
 _MOST_RUNS, _MOST_UNKNOWNS = 4096, 64
 
@@ -44,8 +51,12 @@ class Emulator(RandomProblem):
     white_points: Any
     outputs: Any
     used: Any
+    origin: Any  # the provenance as the bytes of JSON, since static text would compile again
 
-    def __init__(self, exact: InverseProblem, law: Emulation, runs: Runs, used: np.ndarray):
+    def __init__(
+        self, exact: InverseProblem, law: Emulation, runs: Runs, used: np.ndarray, origin: Any
+    ):
+        self.origin = np.frombuffer(json.dumps(origin).encode().ljust(512), np.uint8)
         self.exact, self.law, self.white_points, self.used = exact, law, runs.inputs, used
         shape = getattr(getattr(exact.likelihood, "observations", None), "prediction_shape", ())
         self.outputs = runs.outputs.reshape(len(runs), *shape)
@@ -54,6 +65,19 @@ class Emulator(RandomProblem):
     def points(self) -> PyTree:
         """The values of u at which `outputs` were computed, in order."""
         return self.exact.prior.to_u_rows(np.asarray(self.white_points))
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """The key, precision, device and library versions of the fit."""
+        return json.loads(np.asarray(self.origin).tobytes())
+
+    def to_xarray(self) -> Any:
+        """A `DataTree` with the groups "runs", "points" and "process"."""
+        return netcdf.as_tree("emulator", self.provenance, emulator_groups(self))
+
+    def save(self, path: Any) -> None:
+        """As netCDF, which `jb.load` opens. The simulator itself is not stored."""
+        netcdf.write(self.to_xarray(), path)
 
     @property
     def runs(self) -> int:
@@ -108,6 +132,7 @@ def emulate(
     design: str = "sequential",
     kernel: str = "auto",
     finished: Any = None,
+    checkpoint: Any = None,
     progress: bool | None = None,
 ) -> Emulator:
     """Replace the model by a Gaussian process over white coordinates, fitted to a few runs.
@@ -122,6 +147,7 @@ def emulate(
         kernel: "matern32", "matern52" or "squared-exponential". "auto" takes whichever of the last
             two has the higher marginal likelihood.
         finished: your own runs, as a pair of values of u and the forward model's outputs.
+        checkpoint: a folder that keeps the runs. The same call resumes; more `runs` extend it.
     """
     check_problem(problem)
     check_searchable(problem, dense=False)
@@ -151,20 +177,43 @@ def emulate(
     settings = (*seed, design, start.inputs.tobytes(), start.outputs.tobytes())
     settings += {"sequential": (target, kernel), "grid": (budget,), "sobol": ()}[design]
     ledger = remembered(problem, ("runs", *settings), lambda: [start])
-    with progress_bar(budget, "runs", progress) as bar:
-        _extend(
-            ledger, problem, _planner(problem, design, budget, len(start), seed, fit), budget, bar
+    plan = _planner(problem, design, budget, len(start), seed, fit)
+
+    def identity() -> dict[str, Any]:
+        own = {"design": design, "finished": digest(start.outputs), "finished points": start.inputs}
+        own |= zip(
+            {"sequential": ("target", "kernel"), "grid": ("runs",)}.get(design, ()), settings[5:]
         )
-    made = ledger[0][:budget]
+        return run_identity("emulator", key, problem, **own)
+
+    with opened(checkpoint, identity) as kept, progress_bar(budget, "runs", progress) as bar:
+        made = _extended(ledger, problem, plan, start, budget, kept, bar)
     law, used, _ = fit(made)
-    return Emulator(problem, law, made, used)
+    return Emulator(problem, law, made, used, provenance(key))
 
 
-def _extend(ledger: list[Runs], problem: InverseProblem, plan: Any, budget: int, bar: Any) -> None:
-    """The ledger grows after each batch, so an interruption loses one batch at most."""
-    while len(ledger[0]) < budget and len(inputs := plan(ledger[0])[: budget - len(ledger[0])]):
-        ledger[0] += Runs.at(problem, inputs)
-        bar.update(len(ledger[0]) - bar.n)
+def _extended(
+    ledger: list[Runs], problem: Any, plan: Any, made: Runs, budget: int, kept: Checkpoint, bar: Any
+) -> Runs:
+    """Runs come from the checkpoint, then from the ledger of earlier calls, then from the model."""
+    total = budget - len(made)
+
+    def further() -> Generator[Runs, None, None]:
+        if len(ledger[0]) > len(made):
+            yield ledger[0][len(made) : budget]
+        while len(inputs := plan(made)[: budget - len(made)]):
+            yield from Runs.as_they_finish(problem, inputs)
+
+    def step(done: int, _: None) -> Any:
+        runs = next(fresh, made[:0])  # a grid may leave part of the budget unused
+        return len(runs) or total - done, vars(runs), None
+
+    with contextlib.closing(further()) as fresh:
+        for record in kept.resumed("runs", total, step, overshoot=True):
+            made += Runs(**record)
+            ledger[0] = max(ledger[0], made, key=len)
+            bar.update(len(made) - bar.n)
+    return made[:budget]
 
 
 def _planner(

@@ -1,6 +1,8 @@
 """The runs of a simulator, and the process fitted to them."""
 
+import contextlib
 import dataclasses
+from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -30,6 +32,19 @@ class Runs:
         if problem.forward is None:
             return cls(inputs, map_rows(_potential, problem.likelihood, u)[:, None])
         return cls(inputs, np.asarray(problem.forward.map(u), float).reshape(len(inputs), -1))
+
+    @classmethod
+    def as_they_finish(
+        cls, problem: InverseProblem, inputs: np.ndarray
+    ) -> Generator["Runs", None, None]:
+        """A simulator's runs come one by one, so that each can be kept."""
+        if not problem.is_external:
+            yield cls.at(problem, inputs)
+            return
+        box, u = problem.forward, problem.prior.to_u_rows(inputs)
+        with contextlib.closing(box.runner.each(u, box.shape)) as results:
+            for w, (output, _) in zip(inputs, results):
+                yield cls(w[None], output.reshape(1, -1))
 
     @classmethod
     def given(cls, problem: Any, finished: Any) -> "Runs":

@@ -86,6 +86,10 @@ class ODE(AdaptiveModel):
     def tolerance(self) -> float:
         return float(self.integrator.rtol)
 
+    @property
+    def budget(self) -> int:
+        return self.integrator.max_steps
+
     def with_tolerance(self, factor: float) -> Self:
         rtol, atol = np.asarray(self.integrator.rtol), np.asarray(self.integrator.atol)
         factor = max(factor, min(1.0, epsilon() / 8 / float(rtol)))

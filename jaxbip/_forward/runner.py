@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -30,19 +30,23 @@ class Runner:
 
     def __call__(self, rows: PyTree, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """The outputs for inputs along a first axis, NaN after a crash, and which crashed."""
+        outputs, crashed = zip(*self.each(rows, shape))
+        return np.array(outputs), np.array(crashed)
+
+    def each(self, rows: PyTree, shape: Shape) -> Iterator[tuple[np.ndarray, bool]]:
+        """The same a row at a time, while later ones run."""
         leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, rows))
         most = min(_MOST_REMEMBERED, 1 + _MOST_REMEMBERED_NUMBERS // math.prod(shape))
         pending = [self._submit(structure, row, most) for row in zip(*leaves)]
-        outputs, crashed = np.full((len(pending), *shape), np.nan), np.zeros(len(pending), bool)
         try:
-            for i, result in enumerate(pending):
-                crashed[i] = result.exception() is not None
-                if not crashed[i]:
-                    outputs[i] = self._shaped(result.result(), shape)
+            for result in pending:
+                if isinstance(error := result.exception(), KeyboardInterrupt | SystemExit):
+                    raise error
+                crashed = error is not None
+                yield self._shaped(np.array(np.nan) if crashed else result.result(), shape), crashed
         finally:
-            for result in pending[i:]:  # after an interruption, the queue must not run on
+            for result in pending:  # after an interruption, the queue must not run on
                 result.cancel()
-        return outputs, crashed
 
     def _submit(self, structure: Any, row: tuple[Any, ...], most: int) -> Future[Any]:
         name = structure, *((np.shape(leaf), leaf.tobytes()) for leaf in row)

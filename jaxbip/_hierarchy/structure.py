@@ -104,7 +104,7 @@ def exact_atlas(family: Family, structure: Structure) -> Atlas | None:
             parts = _thin(family, eta, structure.form == "scalar")
         if parts is not None:
             level, anchor = anchored(family, eta, np.zeros(unknowns))
-            fields = eta, *parts, level, anchor, None, None, structure.form, structure.shifted
+            fields: Any = eta, *parts, level, anchor, None, None, structure.form, structure.shifted
             chart = Quadratic(*fields)
     elif storable and fewer <= MOST_REFACTORED:
         chart = Refitted()

@@ -1,21 +1,26 @@
 """Run chains through warm-up and sampling, a compiled block at a time."""
 
-from collections.abc import Iterator
+import functools
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._batch.devices import is_key, placed
 from .._batch.engine import map_chunks
 from .._batch.workers import on_cpu
 from .._model.problem import InverseProblem
 from .._optimise.roots import DenseRoot
+from .._storage.checkpoint import Arrays, Checkpoint
 from .chain import Chain, advance, first_log_step
 from .frames import Frames
 from .kernel import Kernel
 
 _MOST_RECORDS, _MOST_NUMBERS = 500, 2**21  # in a block of one chain
+_BLOCK_SECONDS, _FIRST_PACE = 5.0, 16  # short blocks answer Ctrl-C, and can be checkpointed
 _WARMUP_SHARES = (0.2, 0.4, 0.4)
 
 
@@ -57,21 +62,28 @@ class Chains:
         labels: np.ndarray,
         points: np.ndarray,
         generator: np.random.Generator,
+        checkpoint: Checkpoint | None = None,
+        label: str = "chains",
     ):
         self.problem, self.kernel, self.generator = problem, kernel, generator
+        self.checkpoint, self.label, self.restarts = checkpoint or Checkpoint(), label, 0
+        self.pace = _FIRST_PACE if jax.process_count() == 1 else _MOST_RECORDS  # transitions
         log_steps = np.full(len(points), first_log_step(kernel, points.shape[1]))
         self._restart(frames, labels, points, log_steps)
 
     def _restart(self, frames: Frames, labels: Any, points: Any, log_steps: np.ndarray) -> None:
+        self.restarts += 1
+        frames = self.checkpoint.pinned(f"{self.label}-frames-{self.restarts}", frames)
         xs = np.array([frames.to_local(label, w) for label, w in zip(labels, points)])
-        self.frames, self.shared = frames, jax.device_put((self.problem, frames, self.kernel))
+        self.frames, shared = frames, jax.device_put((self.problem, frames, self.kernel))
+        self.shared = placed(shared)
         self.keys = self.generator.integers(2**32, size=(len(points), 2), dtype=np.uint32)
         seeds = self.generator.integers(2**31, size=len(points))
         state = self.kernel.unseen(xs)
         if type(self.kernel).memory is not Kernel.memory:
-            state = state._replace(memory=map_chunks(_memories, self.shared, seeds, len(seeds)))
-        self.chains, self.done = Chain.starting(labels, state, log_steps), 0
-        self._advance(1, 1, False)  # only evaluates the starts
+            state = state._replace(memory=map_chunks(_memories, shared, seeds, len(seeds)))
+        unseen = Chain.starting(labels, state, log_steps)
+        self.chains, self.done = self._advance(unseen, _Block(0, 1, 1, False))[0], 1
 
     def warm_up(self, length: int, bar: Any, retune: Any = None) -> None:
         """Adapt the steps, in stages.
@@ -85,13 +97,13 @@ class Chains:
         watched = (self.problem.prior.hyperparameters or self.problem.prior).dimension
         for stage, steps in enumerate(stages, 1):
             width = watched * (stage < len(stages))
-            blocks = [
-                (trace.labels, trace.points[..., :width].copy())
-                for trace in self.run(steps, 1, bar, adapting=True)
-            ]
+            digest = functools.partial(_leading, width)
+            blocks = list(self.run(f"warmup-{stage}", steps, 1, bar, digest, adapting=True))
             if not width:
                 return
-            labels, points = (np.hstack(parts)[:, steps // 5 :] for parts in zip(*blocks))
+            labels, points = (
+                np.hstack([b[n] for b in blocks])[:, steps // 5 :] for n in ("labels", "points")
+            )
             frames = self.frames.refitted(labels, points) if refits else self.frames
             if retune is not None:
                 self.kernel = retune(self, points.reshape(-1, width))
@@ -99,25 +111,50 @@ class Chains:
             ends = np.array([self.frames.to_white(*each) for each in zip(label, x)])
             self._restart(frames, label, ends, self.chains.log_step)
 
-    def run(self, draws: int, thin: int, bar: Any, adapting: bool = False) -> Iterator[Trace]:
+    def run(
+        self,
+        phase: str,
+        draws: int,
+        thin: int,
+        bar: Any,
+        digest: Callable[[Trace, int, Any], tuple[Arrays, Any]],
+        running: Any = None,
+        adapting: bool = False,
+    ) -> Iterator[Arrays]:
+        """Each block's record. `digest(trace, draws before, running)` gives it and `running`."""
         most = max(1, _block_length(self.problem.prior.dimension) // max(1, thin // 20))
-        for first in range(0, draws, most):
-            count = min(most, draws - first)
-            trace = self._advance(count, thin, adapting)
-            bar.update(len(self.keys) * count * thin)
-            yield trace._replace(labels=trace.labels[:, :count], points=trace.points[:, :count])
+        offset = bar.n
+
+        def step(first: int, state: Any) -> Any:
+            count, began = min(most, max(1, self.pace // thin), draws - first), time.monotonic()
+            block = _Block(self.done + first * thin, count, thin, adapting)
+            chains, trace = self._advance(state[0], block)
+            if jax.process_count() == 1:  # hosts must agree on their blocks
+                self.pace = int(count * thin * _BLOCK_SECONDS / (time.monotonic() - began + 1e-6))
+            bar.update(offset + len(self.keys) * (first + count) * thin - bar.n)
+            trace = trace._replace(labels=trace.labels[:, :count], points=trace.points[:, :count])
+            record, running = digest(trace, first, state[1])
+            return count, record, (chains, running)
+
+        name, start = f"{self.label}-{phase}", (self.chains, running)
+        yield from self.checkpoint.resumed(name, draws, step, start)
+        (self.chains, self.running), self.done = self.checkpoint.state, self.done + draws * thin
 
     @property
     def step_size(self) -> np.ndarray:
         return np.minimum(np.exp(self.chains.log_step), self.kernel.longest_step)
 
-    def _advance(self, count: int, thin: int, adapting: bool) -> Trace:
+    def _advance(self, chains: Chain, block: _Block) -> tuple[Chain, Trace]:
         """A CPU gives each chain a thread; an accelerator runs them side by side."""
-        block = jax.tree.map(np.asarray, _Block(self.done, count, thin, adapting))
-        self.done += count * thin
-        rows, size = (self.keys, self.chains), 1 if on_cpu() else len(self.keys)
-        self.chains, trace = map_chunks(_run_block, (*self.shared, block), rows, size)
-        return trace
+        shared, size = (
+            (*self.shared, jax.tree.map(np.asarray, block)),
+            1 if on_cpu() else len(self.keys),
+        )
+        return map_chunks(run_block, shared, (self.keys, chains), size, spread=True)
+
+
+def _leading(width: int, trace: Trace, first: int, running: None) -> tuple[Arrays, None]:
+    return {"labels": trace.labels, "points": trace.points[..., :width].copy()}, None
 
 
 def compile_chains(problem: InverseProblem, kernel: Kernel, chains: int) -> None:
@@ -134,11 +171,7 @@ def _block_length(dimension: int) -> int:
 
 def _stored(memory: Any) -> Any:
     """Keys as raw words, which the host can hold."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, memory)
-
-
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, memory)
 
 
 @jax.jit
@@ -152,7 +185,7 @@ def _with_memory(chain: Chain, memory: Any) -> Chain:
 
 
 @jax.jit
-def _run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
+def run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
     problem, frames, kernel, block = shared
 
     def run(key: jax.Array, chain: Chain) -> tuple[Chain, Trace]:
@@ -160,7 +193,7 @@ def _run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
 
         like = jax.eval_shape(kernel.memory, problem, key)
         memory = jax.tree.map(
-            lambda x, kind: jax.random.wrap_key_data(x) if _is_key(kind) else x,
+            lambda x, kind: jax.random.wrap_key_data(x) if is_key(kind) else x,
             chain.state.memory,
             like,
         )

@@ -8,19 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch.engine import map_chunks
+from .._batch.devices import device_count
+from .._batch.engine import map_chunks, with_options
 from .._batch.memory import require_memory
 from .._batch.workers import on_cpu
 from .._core.inputs import as_count, as_key
 from .._core.module import replaced
+from .._model.identity import run_identity
 from .._model.random_problem import RandomProblem
 from .._optimise.descent import MAX_STEPS, each
 from .._optimise.gauss_newton import LocalModel, gauss_newton
 from .._optimise.search import survey
+from .._storage.checkpoint import opened
 from .chain import Chain, advance, first_log_step
 from .diagnostics import bulk_ess, r_hat
 from .frames import Frames
-from .methods import as_kernel, default_method, frames_and_starts
+from .methods import as_kernel, default_method, described, frames_and_starts
+
+_RECORD = "white", "acceptance", "divergences"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +57,13 @@ def sample_each(
     method: Any = "auto",
     warmup: int = 200,
     draws: int = 1000,
+    checkpoint: Any = None,
 ) -> SampleBatch:
     """A chain on `random.draw(fold_in(key, m))` for each m, from one compiled program.
 
     Each realisation descends from the modes of the marginal posterior to its own, and builds its
-    frames there. A realisation that fails at all of them gives NaN.
+    frames there. A realisation that fails at all of them gives NaN. A `checkpoint` folder keeps
+    finished chains, so the same call resumes, and more realisations extend it.
     """
     if not isinstance(random, RandomProblem):
         raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
@@ -71,10 +78,18 @@ def sample_each(
     found = survey(guide)
     frames = frames_and_starts(found, found.landscape, kernel, 1, np.random.default_rng(0))[0]
     shared = guide, random.realisations(key, paired=False), frames, kernel, found.landscape.scale
-    program, size = functools.partial(_chains, lengths=lengths), min(count, 2 if on_cpu() else 1024)
-    white, acceptance, divergences = map_chunks(
-        program, jax.device_put(shared), np.arange(count), size
-    )
+    program, size = with_options(_chains, lengths=lengths), min(count, 2 if on_cpu() else 1024)
+    shared, group = jax.device_put(shared), size * device_count() * (8 if on_cpu() else 1)
+
+    def step(first: int, _: None) -> Any:
+        numbers = np.arange(first, min(count, first + group))
+        parts = map_chunks(program, shared, numbers, size, spread=True)
+        return len(numbers), dict(zip(_RECORD, parts)), None
+
+    settings = {"method": described(kernel), "warmup": lengths[0], "draws": lengths[1]}
+    with opened(checkpoint, lambda: run_identity("chains", key, random, **settings)) as kept:
+        records = list(kept.resumed("chains", count, step))
+    white, acceptance, divergences = (np.concatenate([r[n] for r in records]) for n in _RECORD)
     u = prior.named(prior.to_u_rows(white.reshape(-1, prior.dimension)))
     u = {name: rows.reshape(count, lengths[1], *rows.shape[1:]) for name, rows in u.items()}
     return SampleBatch(u, acceptance, divergences)

@@ -1,6 +1,5 @@
 """Independent draws of a linear-Gaussian posterior, at any size."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._core.derivatives import linearised
-from .._core.inputs import child_key, epsilon
+from .._core.inputs import epsilon
 from .._optimise.gauss_newton import conjugate_gradients
 from .._optimise.search import Survey
 from .folding import folded
@@ -17,19 +16,16 @@ from .folding import folded
 _MOST_CG_STEPS, _BLOCK_NUMBERS = 5000, 2**23
 
 
-def exact_draws(
-    found: Survey, chains: int, draws: int, generator: np.random.Generator
-) -> Iterator[np.ndarray]:
-    """Blocks of white draws, as (chain, draw, dimension)."""
+def exact_draws(found: Survey, chains: int, key: jax.Array, first: int, last: int) -> np.ndarray:
+    """White draws from number `first` on, as (chain, draw, dimension): as many as a block holds."""
     mode = found.modes[0]
-    shared = jax.device_put((folded(found.problem), mode.point, mode.factor, child_key(generator)))
+    shared = jax.device_put((folded(found.problem), mode.point, mode.factor, key))
     most = max(1, _BLOCK_NUMBERS // (chains * len(mode.point)))
-    for first in range(0, draws, most):
-        numbers = np.arange(chains)[:, None] + chains * np.arange(first, min(draws, first + most))
-        points = map_rows(_draw, shared, numbers.ravel())
-        if not np.isfinite(points).all():
-            raise RuntimeError("conjugate gradients did not converge; use method='laplace-hmc'")
-        yield points.reshape(*numbers.shape, -1)
+    numbers = np.arange(chains)[:, None] + chains * np.arange(first, min(last, first + most))
+    points = map_rows(_draw, shared, numbers.ravel(), spread=True)
+    if not np.isfinite(points).all():
+        raise RuntimeError("conjugate gradients did not converge; use method='laplace-hmc'")
+    return points.reshape(*numbers.shape, -1)
 
 
 def _draw(shared: Any, number: jax.Array) -> jax.Array:

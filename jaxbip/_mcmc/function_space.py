@@ -29,6 +29,7 @@ def _remainder(state: State) -> jax.Array:
 def metropolis(
     uniform: jax.Array, state: State, proposal: State, rise: jax.Array, evaluations: Any
 ) -> tuple[State, Info]:
+    """Accept with the chance exp(-rise), and report the model's `evaluations` and any failure."""
     rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
     accept = (jnp.log(uniform) < -rise) | (state.energy == UNSEEN)
     failed_at = jnp.where(jnp.isfinite(proposal.energy), jnp.nan, proposal.x)

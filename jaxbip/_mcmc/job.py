@@ -3,16 +3,17 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._batch.workers import progress_bar
-from .driver import Chains, Tally
+from .._storage.checkpoint import Checkpoint
+from .._storage.files import provenance
+from .driver import Chains, Tally, Trace
 from .recorder import Recorder
 from .samples import Samples
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Job:
     name: str
     key: Any
@@ -22,25 +23,38 @@ class Job:
     thin: int
     recorder: Recorder
     progress: bool | None
+    checkpoint: Checkpoint = dataclasses.field(default_factory=Checkpoint)
+    moments: Any = None
 
     @property
     def transitions(self) -> int:
         """Of each chain after warm-up."""
         return self.draws * self.thin
 
-    def run(self, chains: Chains, retune: Any) -> Tally:
+    def run(self, chains: Chains, retune: Any, root: Any) -> Tally:
         """Warm up, then record. The tally has a row for each block of each chain."""
+
+        def digest(trace: Trace, first: int, moments: Any) -> Any:
+            record, moments = self.recorder.digest(trace.points, first, moments)
+            tally = trace.tally._replace(failed_at=trace.tally.failed_at[trace.tally.failures > 0])
+            return record | tally._asdict(), moments
+
         tallies, total = [], self.chains * (self.warmup + self.transitions)
         with progress_bar(total, "sampling", self.progress) as bar:
             chains.warm_up(self.warmup, bar, retune)
-            for _, points, tally in chains.run(self.draws, self.thin, bar):
-                self.recorder.add(points)
-                tallies.append(tally._replace(failed_at=tally.failed_at[tally.failures > 0]))
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *tallies)
+            start = self.recorder.start(root)
+            for record in chains.run("draws", self.draws, self.thin, bar, digest, start):
+                self.recorder.absorb(record)
+                tallies.append([record[name] for name in Tally._fields])
+        self.moments = chains.running
+        return Tally(*map(np.concatenate, zip(*tallies)))
 
-    def samples(self, chains: Chains, tally: Tally, **extras: Any) -> Samples:
-        return self.recorder.samples(
-            self.name,
+    def samples(self, **summary: Any) -> Samples:
+        summary["provenance"] = provenance(self.key)
+        return self.recorder.samples(self.name, self.moments, **summary)
+
+    def chain_samples(self, chains: Chains, tally: Tally, **extras: Any) -> Samples:
+        return self.samples(
             acceptance=tally.acceptance.reshape(-1, self.chains).sum(axis=0) / self.transitions,
             step_size=chains.step_size,
             divergences=int(tally.divergences.sum()),

@@ -1,5 +1,6 @@
 """The samplers by name, and where their chains start."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,14 @@ def as_kernel(
         return RANDOM_METHODS[method](target_acceptance=target_acceptance)
     kind = NUTS if method == "nuts" else _ROTATING[method.removeprefix("laplace-")]
     return kind(preconditioned=method not in _ROTATING, target_acceptance=target_acceptance)
+
+
+def described(method: Any) -> str:
+    """A method and its options, as text."""
+    if not dataclasses.is_dataclass(method):
+        return repr(method)
+    options = (f"{n}={described(x)}" for n, x in sorted(vars(method).items()) if n != "screen")
+    return f"{type(method).__name__}({', '.join(options)})"
 
 
 def prior_frames(found: Survey) -> Frames:

@@ -9,7 +9,6 @@ from .._batch.engine import map_rows
 from .._batch.memory import require_memory
 from .._core.inputs import as_count, as_key, host_generator
 from .._model.likelihood import DataLikelihood
-from .._model.prior import same_prior
 from .._model.problem import check_problem
 from .samples import Samples
 from .targets import Compound
@@ -21,14 +20,14 @@ def predictive(
     """New data, as (draws, *data shape), with values also where the data are missing.
 
     Each comes from a posterior draw, chosen evenly from `samples`; if those were run with `keep`,
-    from their 256 spot checks. `problem` may have other times or points than the one sampled.
+    from their spot checks. `problem` may have other times or points than the one sampled.
     Without `noise`, the forward model's outputs are returned.
     """
     plain = problem
     if isinstance(problem, Compound):
         plain = jax.eval_shape(problem.conditional, np.zeros(problem.prior.dimension))[0]
     check_problem(plain)
-    if not isinstance(samples, Samples) or not same_prior(problem.prior, samples.prior):
+    if not isinstance(samples, Samples) or not samples.come_from(problem.prior):
         raise ValueError("samples must come from jb.sample, on a problem with the same prior")
     likelihood = plain.likelihood
     if type(likelihood) is not DataLikelihood or not hasattr(likelihood.observations, "draw"):

@@ -1,5 +1,6 @@
 """Keep what the user wants of the draws, a block at a time."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,19 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._batch.engine import map_rows
-from .._batch.memory import require_memory
+from .._batch.memory import power_of_two_above, require_memory
 from .._core.functions import Function
 from .._core.inputs import PyTree, float_dtype, tree_size
+from .._model.identity import probes
 from .._model.prior import Prior
 from .._optimise.descent import FEW_UNKNOWNS
 from .._optimise.roots import Root
+from .._storage.checkpoint import Arrays
 from .samples import Samples
 
 _SPOT_CHECKS, _MONITORS = 256, 16
 
 
 class Recorder:
-    """Without `keep` it stores the white draws. With it, only those functions, and moments of u."""
+    """Without `keep` it stores the white draws. With it, only those functions, and moments of u.
+
+    A block is first digested into a record, which a checkpoint can hold, and then absorbed.
+    """
 
     def __init__(self, prior: Prior, keep: Any, chains: int, draws: int, hidden: int):
         """The first `hidden` white coordinates of each draw are noise, and are dropped."""
@@ -30,64 +36,85 @@ class Recorder:
         if self.keep is not None:
             stored = tree_size(jax.eval_shape(_kept, (prior, self.keep), np.zeros(stored))[0])
         require_memory(2 * chains * draws * (stored + _MONITORS), f"{chains} x {draws} draws")
+        # A power of two, so that a longer run's spot checks are among a shorter one's.
+        stride = power_of_two_above(math.ceil(draws * min(chains, _SPOT_CHECKS) / _SPOT_CHECKS))
+        self.stride = min(stride, power_of_two_above(draws + 1) // 2)
 
-    def start(self, root: Root | None) -> None:
-        """`root` says which directions are worth monitoring where there are too many for all."""
-        size, total = self.prior.dimension, self.shape[0] * self.shape[1]
-        leading = getattr(self.prior.hyperparameters, "dimension", 0)
+    def start(self, root: Root | None) -> PyTree:
+        """The moments of no draws. `root` says which directions to monitor, if not all."""
+        size, leading = self.prior.dimension, getattr(self.prior.hyperparameters, "dimension", 0)
         root = None if self.hidden else root
         self.directions = None if size <= FEW_UNKNOWNS else _directions(root, size, leading)
         self.white = np.empty((*self.shape, size), float_dtype()) if self.keep is None else None
-        self.due = np.linspace(0, total - 1, min(total, _SPOT_CHECKS)).astype(int)
-        self.spots: list[np.ndarray] = []
-        self.kept: list[PyTree] = []
-        self.monitors: list[np.ndarray] = []
-        self.moments: Any = None
+        self.records: list[Arrays] = []
         self.count = 0
+        names = () if self.keep is None else self.prior.named(self.prior.template)
+        return dict.fromkeys(names, (0.0, 0.0))
 
-    def add(self, points: np.ndarray) -> None:
-        """White draws, as (chain, draw, dimension)."""
+    def digest(self, points: np.ndarray, first: int, moments: PyTree) -> tuple[Arrays, PyTree]:
+        """Of white draws, as (chain, draw, dimension), that follow `first` others."""
         points = points[..., self.hidden :]
+        if self.keep is None:
+            return {"white": points}, moments
         chains, draws, size = points.shape
-        draw, chain = np.divmod(self.due, chains)
-        inside = (self.count <= draw) & (draw < self.count + draws)
-        self.spots.append(points[chain[inside], draw[inside] - self.count])
-        if self.white is not None:
-            self.white[:, self.count : self.count + draws] = points
-        else:
-            self.monitors.append(self._monitored(points))
-            kept, u = map_rows(_kept, (self.prior, self.keep), points.reshape(-1, size))
-            self.kept.append(jax.tree.map(lambda x: x.reshape(chains, draws, *x.shape[1:]), kept))
-            self._accumulate(u, chains * self.count, chains * draws)
+        kept, u = map_rows(_kept, (self.prior, self.keep), points.reshape(-1, size))
+        record = {
+            f"kept {i}": x.reshape(chains, draws, *x.shape[1:]) for i, x in enumerate(kept.values())
+        }
+        numbers = first + 1 + np.arange(draws)
+        due = numbers % self.stride == 0
+        record |= {"spots": points[:_SPOT_CHECKS, due], "spot numbers": numbers[due]}
+        merged = {n: _merged(moments[n], chains * first, values) for n, values in u.items()}
+        return record | {"monitors": self._monitored(points)}, merged
+
+    def absorb(self, record: Arrays) -> None:
+        if self.white is None:
+            self.records.append(record)
+            return
+        draws = record["white"].shape[1]
+        self.white[:, self.count : self.count + draws] = record["white"]
         self.count += draws
 
     def _monitored(self, points: np.ndarray) -> np.ndarray:
         return points if self.directions is None else points @ self.directions.T
 
-    def _accumulate(self, u: dict[str, np.ndarray], old: int, new: int) -> None:
-        """Merge means and sums of squares about them, which loses no precision to a large mean."""
-        self.moments = self.moments or dict.fromkeys(u, (0.0, 0.0))
-        for name, values in u.items():
-            (mean, squares), centre = self.moments[name], values.mean(axis=0, dtype=float)
-            gap, share = centre - mean, new / (old + new)
-            squares = squares + np.sum((values - centre) ** 2, axis=0) + gap**2 * old * share
-            self.moments[name] = mean + share * gap, squares
+    def _joined(self, name: str, axis: int = 1) -> np.ndarray:
+        return np.concatenate([record[name] for record in self.records], axis=axis)
 
     @property
     def spot_checks(self) -> np.ndarray:
         """White draws from all over the run."""
-        return np.vstack(self.spots)
-
-    def samples(self, method: str, **summary: Any) -> Samples:
-        kept = moments = None
         if self.white is None:
-            kept = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *self.kept)
-            freedom = self.shape[0] * self.shape[1] - 1
-            moments = {name: (mean, sq / freedom) for name, (mean, sq) in self.moments.items()}
-        monitors = np.hstack(self.monitors) if self.white is None else self._monitored(self.white)
-        return Samples(
-            method, self.prior, self.white, self.spot_checks, monitors, kept, moments, **summary
-        )
+            spots = self._joined("spots")[:, self._joined("spot numbers", 0) % self.stride == 0]
+        else:
+            spots = self.white[:_SPOT_CHECKS, self.stride - 1 :: self.stride]
+        return spots.swapaxes(0, 1).reshape(-1, self.prior.dimension)[-_SPOT_CHECKS:]
+
+    def samples(self, method: str, moments: PyTree, **summary: Any) -> Samples:
+        parts = method, self.prior, self.white, self.spot_checks
+        if self.white is not None:
+            return Samples(*parts, self._monitored(self.white), None, None, **summary)
+        names = sorted({*getattr(self.prior.hyperparameters, "blocks", ()), *(self.keep or ())})
+        kept = {name: self._joined(f"kept {i}") for i, name in enumerate(names)}
+        freedom = math.prod(self.shape) - 1
+        moments = {name: (mean, squares / freedom) for name, (mean, squares) in moments.items()}
+        return Samples(*parts, self._joined("monitors"), kept, moments, **summary)
+
+    def identity(self) -> dict[str, Any]:
+        if self.keep is None:
+            return {}
+        kept = map_rows(_kept, (self.prior, self.keep), probes(self.prior.dimension))[0]
+        values = np.concatenate([np.zeros(0), *(np.ravel(x[0])[:64] for x in kept.values())])
+        return {"keep": repr(list(kept)), "the kept functions": values}
+
+
+def _merged(moments: Any, old: int, values: np.ndarray) -> tuple[Any, Any]:
+    """Means and sums of squares about them, which lose no precision to a large mean."""
+    centre, share = values.mean(axis=0, dtype=float), len(values) / (old + len(values))
+    (mean, squares), gap = moments, centre - moments[0]
+    return mean + share * gap, squares + np.sum(
+        (values - centre) ** 2, axis=0
+    ) + gap**2 * old * share
 
 
 def _directions(root: Root | None, size: int, leading: int) -> np.ndarray:

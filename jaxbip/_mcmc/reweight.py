@@ -8,7 +8,6 @@ from scipy import special
 from .._batch.engine import map_rows
 from .._core.inputs import as_count
 from .._model.forward import OutOfSteps
-from .._model.prior import same_prior
 from .._model.problem import InverseProblem, check_problem, white_potential
 from .diagnostics import bulk_ess
 from .samples import Samples
@@ -51,7 +50,7 @@ def reweight(
     check_problem(exact, "exact")
     if not isinstance(samples, Samples) or samples.white_draws is None:
         raise ValueError("samples must come from jb.sample, without keep")
-    if not all(same_prior(samples.prior, problem.prior) for problem in (approximate, exact)):
+    if not all(samples.come_from(problem.prior) for problem in (approximate, exact)):
         raise ValueError("samples, approximate and exact must have the same prior")
     chains, length, size = samples.white_draws.shape
     each = length if draws is None else min(length, as_count(draws, "draws", 4 * chains) // chains)

@@ -1,21 +1,26 @@
 """Posterior sampling, from the mode search to the checks on the draws."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._batch.workers import meanwhile, progress_bar
-from .._core.inputs import as_count, as_key, host_generator
+from .._core.inputs import as_count, as_key, child_key, host_generator
 from .._forward.linear import is_linear_gaussian
 from .._model.effort import with_enough_steps
+from .._model.forward import AdaptiveModel
+from .._model.identity import identity_of, run_identity
 from .._model.problem import InverseProblem, white_potential
 from .._model.random_problem import RandomProblem
 from .._optimise.descent import FEW_UNKNOWNS, Landscape
 from .._optimise.reference import check_reference
 from .._optimise.search import Survey, check_searchable, survey
+from .._storage.checkpoint import opened
 from .checks import POTENTIAL_ERROR, check_marginal, check_solved, loosenings, potential_error
 from .driver import Chains, compile_chains
 from .estimated import PseudoMarginal
@@ -24,7 +29,7 @@ from .folding import folded
 from .frames import Frames
 from .job import Job
 from .kernel import Kernel
-from .methods import as_kernel, default_method, frames_and_starts
+from .methods import as_kernel, default_method, described, frames_and_starts
 from .recorder import Recorder
 from .samples import Samples
 from .smc import SMC, run_smc
@@ -42,6 +47,7 @@ def sample(
     thin: int | None = None,
     keep: Any = None,
     target_acceptance: float | None = None,
+    checkpoint: Any = None,
     progress: bool | None = None,
 ) -> Samples:
     """Draw from the posterior. `warmup` and `draws` count per chain.
@@ -61,6 +67,7 @@ def sample(
             likelihood take 1000 and 2.
         keep: a dict of functions of u to store in place of u. Hyperparameters, and the mean and
             variance of u, are kept in any case.
+        checkpoint: a folder. The same call resumes from it, and more `draws` extend it.
     """
     key, chains, draws = as_key(key), as_count(chains, "chains"), as_count(draws, "draws", 4)
 
@@ -72,7 +79,9 @@ def sample(
         return Job(name, key, chains, length, draws, gap, recorder, progress)
 
     if isinstance(problem, Compound):
-        return _by_own_sampler(problem, method, target_acceptance, job_for("", problem.prior))
+        job = job_for("", problem.prior)
+        with _checkpointed(job, checkpoint, problem, method, target_acceptance):
+            return _by_own_sampler(problem, method, target_acceptance, job)
     sampled, method, hidden = resolved(problem, method)
     check_searchable(sampled, dense=False)
     if isinstance(method, str):
@@ -84,24 +93,52 @@ def sample(
     kernel = as_kernel(moves, target_acceptance, ("auto", "exact", "smc", "joint"))
     prior = (problem.exact if isinstance(problem, RandomProblem) else problem).prior
     job = job_for("joint" if hidden else name, prior, hidden, isinstance(kernel, PseudoMarginal))
-    if name == "exact":
-        return _by_exact_draws(sampled, job)
-    if kernel.uses_gradient and not sampled.has_gradient:  # raises the model's own error
+    if name != "exact" and kernel.uses_gradient and not sampled.has_gradient:
+        # This raises the model's own error.
         jax.eval_shape(jax.grad(sampled.white_log_density), np.zeros(sampled.prior.dimension))
-    if isinstance(method, SMC):
-        return with_enough_steps(lambda p: _by_tempering(p, kernel, method.moves, job), sampled)
-    return _by_kernel(sampled, kernel, job)
+    with _checkpointed(job, checkpoint, sampled, method, target_acceptance):
+        if name == "exact":
+            return _by_exact_draws(sampled, job)
+        if isinstance(method, SMC):
+            return with_enough_steps(lambda p: _by_tempering(p, kernel, method.moves, job), sampled)
+        return _by_kernel(sampled, kernel, job)
+
+
+@contextlib.contextmanager
+def _checkpointed(
+    job: Job, folder: Any, problem: Any, method: Any, target_acceptance: Any
+) -> Iterator[None]:
+    def identity() -> dict[str, Any]:
+        settings = {"chains": job.chains, "warmup": job.warmup, "thin": job.thin}
+        settings |= {"draws": job.draws} if isinstance(method, SMC) else {}
+        options = {"method": described(method), "target_acceptance": str(target_acceptance)}
+        own = run_identity(
+            "samples", job.key, problem, **options, **settings, **job.recorder.identity()
+        )
+        screen = getattr(method, "screen", None)
+        return own | ({} if screen is None else {"screen": identity_of(screen)["model or noise"]})
+
+    with opened(folder, identity) as job.checkpoint:
+        yield
+
+
+def _label(*problems: Any) -> str:
+    """Attempts with other solver settings are kept apart in a checkpoint."""
+    solvers = [
+        p.forward for p in problems if isinstance(getattr(p, "forward", None), AdaptiveModel)
+    ]
+    return "chains" + "".join(f"-{each.tolerance:.0e}-{each.budget}" for each in solvers)
 
 
 def _by_own_sampler(problem: Compound, method: Any, target_acceptance: Any, job: Job) -> Samples:
     generator, frames = host_generator(job.key), Frames.identity(problem.prior.dimension)
     sampler = problem.sampler(method, target_acceptance, job.chains, generator)
-    labels = np.zeros(job.chains, int)
-    chains = Chains(sampler.density, frames, sampler.kernel, labels, sampler.starts, generator)
-    job.recorder.start(None)
-    tally = job.run(chains, sampler.retune)
+    starts = np.zeros(job.chains, int), sampler.starts
+    chains = Chains(sampler.density, frames, sampler.kernel, *starts, generator, job.checkpoint)
+    tally = job.run(chains, sampler.retune, None)
     sampler.check(chains, job.recorder.spot_checks, tally, job.chains * job.transitions)
-    return dataclasses.replace(job, name=vars(chains.kernel)["name"]).samples(chains, tally)
+    job.name = vars(chains.kernel)["name"]
+    return job.chain_samples(chains, tally)
 
 
 def _by_exact_draws(problem: InverseProblem, job: Job) -> Samples:
@@ -109,25 +146,33 @@ def _by_exact_draws(problem: InverseProblem, job: Job) -> Samples:
         raise ValueError(
             "method='exact' needs a Linear model, a Gaussian prior and fixed GaussianNoise"
         )
-    found = survey(problem)
-    job.recorder.start(found.modes[0].spread)
+    found, key = survey(problem), child_key(host_generator(job.key))
+
+    def step(first: int, moments: Any) -> Any:
+        points = exact_draws(found, job.chains, key, first, job.draws)
+        bar.update(first + points.shape[1] - bar.n)
+        return points.shape[1], *job.recorder.digest(points, first, moments)
+
     with progress_bar(job.draws, "sampling", job.progress) as bar:
-        for points in exact_draws(found, job.chains, job.draws, host_generator(job.key)):
-            job.recorder.add(points)
-            bar.update(points.shape[1])
-    return job.recorder.samples(job.name)
+        start = job.recorder.start(found.modes[0].spread)
+        for record in job.checkpoint.resumed("exact", job.draws, step, start):
+            job.recorder.absorb(record)
+    job.moments = job.checkpoint.state
+    return job.samples()
 
 
 def _by_tempering(problem: InverseProblem, kernel: Kernel, moves: int, job: Job) -> Samples:
     shape, generator = (job.chains, job.draws), host_generator(job.key)
     with progress_bar(100, "tempering", job.progress) as bar:
-        summary = run_smc(problem, kernel, moves, shape, generator, bar)._asdict()
-    job.recorder.start(None)
-    job.recorder.add(summary.pop("points"))
+        where = job.checkpoint, _label(problem)
+        summary = run_smc(problem, kernel, moves, shape, generator, bar, *where)._asdict()
+    moments = job.recorder.start(None)
+    record, job.moments = job.recorder.digest(summary.pop("points"), 0, moments)
+    job.recorder.absorb(record)
     spots = job.recorder.spot_checks
     check_reference(Landscape(problem, np.ones(problem.prior.dimension)), spots[:4])
     check_marginal(problem, spots)
-    return job.recorder.samples(job.name, **summary)
+    return job.samples(**summary)
 
 
 def _by_kernel(problem: Any, kernel: Kernel, job: Job) -> Samples:
@@ -157,19 +202,22 @@ def _by_chains(target: Target, found: Survey, kernel: Kernel, job: Job) -> Sampl
         density, first = target.density(loose), kernel
         if isinstance(kernel, PseudoMarginal):
             first = kernel.tuned(density, probes[:16], generator)
-        recorder.start(found.modes[0].spread)
-        chains = Chains(density, frames, first, labels, starts, generator)
-        tally = job.run(chains, None if is_plain else functools.partial(_retuned, kernel))
+        where = job.checkpoint, _label(loose, target.exact)
+        chains = Chains(density, frames, first, labels, starts, generator, *where)
+        retune = None if is_plain else functools.partial(_retuned, kernel)
+        tally = job.run(chains, retune, found.modes[0].spread)
         if potential_error(landscape, factor, recorder.spot_checks) <= 3 * POTENTIAL_ERROR:
             break
     check_solved(white_potential, target.exact or loose, tally, job.chains * job.transitions)
     if isinstance(chains.kernel, PseudoMarginal):
         count, spots = chains.kernel.realisations, generator.choice(recorder.spot_checks, 16)
         variance = density.variance(spots, count, generator)
-        return job.samples(chains, tally, realisations=count, log_likelihood_variance=variance)
+        return job.chain_samples(
+            chains, tally, realisations=count, log_likelihood_variance=variance
+        )
     if is_plain:
         check_marginal(loose, recorder.spot_checks)
-    return job.samples(chains, tally)
+    return job.chain_samples(chains, tally)
 
 
 def _retuned(kernel: Any, chains: Chains, points: np.ndarray) -> Kernel:

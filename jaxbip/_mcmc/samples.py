@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._core.tables import Printed, Table
-from .._model.prior import Prior
+from .._model.prior import Prior, same_prior
+from .._storage import netcdf
 from .diagnostics import bulk_ess, r_hat
+from .saved import sample_groups
 
-_MOST_ROWS = 40
+_MOST_ROWS, _COLUMNS = 40, ["mean", "sd", "5%", "95%", "ESS", "R-hat"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,10 +32,11 @@ class Samples(Printed):
         evaluations: of the model after warm-up, with its gradient if the kernel uses one.
         realisations, log_likelihood_variance: of a pseudo-marginal likelihood estimate.
         log_evidence, log_evidence_stderr: log p(y), from sequential Monte Carlo.
+        provenance: the key, precision, device and library versions of the run.
     """
 
     method: str
-    prior: Prior
+    prior: Any
     white_draws: Any
     spot_checks: np.ndarray
     monitors: np.ndarray
@@ -47,6 +51,60 @@ class Samples(Printed):
     log_likelihood_variance: float | None = None
     log_evidence: float | None = None
     log_evidence_stderr: float | None = None
+    provenance: dict[str, str] = dataclasses.field(default_factory=dict)
+    _of_prior: Any = None  # `points` and `witness`, where a loaded result lacks its prior
+
+    @property
+    def names(self) -> list[str]:
+        """Of the draws, with hyperparameters first."""
+        leading = getattr(getattr(self.prior, "hyperparameters", None), "blocks", ())
+        return list(dict.fromkeys([*leading, *self.draws]))
+
+    @property
+    def points(self) -> dict[str, np.ndarray]:
+        """The coordinates of each field."""
+        if self.prior is None:
+            return self._of_prior[0]
+        blocks = self.prior.named(self.prior.blocks).items()
+        return {name: np.asarray(b.points) for name, b in blocks if hasattr(b, "points")}
+
+    @property
+    def witness(self) -> np.ndarray:
+        return self._of_prior[1] if self.prior is None else self._witness_of(self.prior)
+
+    def _witness_of(self, prior: Prior) -> np.ndarray:
+        u = jax.tree.leaves(prior.to_u_rows(self.spot_checks[:2]))
+        return np.concatenate([np.ravel(leaf) for leaf in u])
+
+    def come_from(self, prior: Prior) -> bool:
+        if self.prior is not None:
+            return same_prior(self.prior, prior)
+        own = (
+            self._witness_of(prior) if prior.dimension == self.spot_checks.shape[1] else np.zeros(0)
+        )
+        return own.shape == self.witness.shape and np.allclose(own, self.witness, 1e-5)
+
+    def to_xarray(self) -> Any:
+        """A `DataTree`, whose group "posterior" holds the draws."""
+        return netcdf.as_tree("samples", self.provenance, sample_groups(self))
+
+    def save(self, path: Any) -> None:
+        """As netCDF, which `jb.load` and `arviz.from_netcdf` open."""
+        netcdf.write(self.to_xarray(), path)
+
+    def to_pandas(self) -> Any:
+        """The printed table, for every entry."""
+        import pandas
+
+        labels, rows = zip(*self._summaries())
+        return pandas.DataFrame(list(rows), index=list(labels), columns=_COLUMNS)
+
+    def _summaries(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        for name in self.names:
+            for at in np.ndindex(self.draws[name].shape[2:]):
+                x = self.draws[name][:, :, *at].astype(float)
+                numbers = x.mean(), x.std(), *np.quantile(x, [0.05, 0.95]), bulk_ess(x), r_hat(x)
+                yield f"{name}{list(at) if at else ''}", tuple(map(float, numbers))
 
     @functools.cached_property
     def draws(self) -> dict[str, np.ndarray]:
@@ -86,17 +144,12 @@ class Samples(Printed):
         return bool(np.all(r_hat(self.monitors) < 1.02) and np.all(bulk_ess(self.monitors) >= 100))
 
     def parts(self) -> list[str | Table]:
-        names = dict.fromkeys([*getattr(self.prior.hyperparameters, "blocks", ()), *self.draws])
-        entries = ((name, at) for name in names for at in np.ndindex(self.draws[name].shape[2:]))
-        rows = []
-        for name, at in itertools.islice(entries, _MOST_ROWS):
-            values = self.draws[name][:, :, *at].astype(float)
-            summary = (values.mean(), values.std(), *np.quantile(values, [0.05, 0.95]))
-            label = f"{name}{list(at) if at else ''}"
-            checks = f"{bulk_ess(values):.0f}", f"{r_hat(values):.3f}"
-            rows.append([label, *(f"{number:.4g}" for number in summary), *checks])
+        rows = [
+            [label, *map(format, numbers, (*[".4g"] * 4, ".0f", ".3f"))]
+            for label, numbers in itertools.islice(self._summaries(), _MOST_ROWS)
+        ]
         chains, draws = self.monitors.shape[:2]
-        lines: list[str | Table] = [Table(["", "mean", "sd", "5%", "95%", "ESS", "R-hat"], rows)]
+        lines: list[str | Table] = [Table(["", *_COLUMNS], rows)]
         if more := sum(x[0, 0].size for x in self.draws.values()) - len(rows):
             lines.append(f"and {more} more")
         if self.log_evidence is not None:

@@ -20,6 +20,7 @@ from .._optimise.descent import FEW_UNKNOWNS
 from .._optimise.roots import DenseRoot, LowRankRoot, Root
 from .._optimise.scouts import prior_scale
 from .._optimise.search import survey
+from .._storage.checkpoint import Checkpoint
 from .chain import first_log_step
 from .kernel import Kernel
 from .methods import as_kernel
@@ -54,6 +55,16 @@ class Populations(NamedTuple):
     evaluations: int
 
 
+class _Cloud(NamedTuple):
+    points: np.ndarray
+    potentials: np.ndarray
+    beta: Any
+    log_evidences: np.ndarray
+    log_step: Any
+    failures: Any
+    evaluations: Any
+
+
 def run_smc(
     problem: InverseProblem,
     kernel: Kernel,
@@ -61,6 +72,8 @@ def run_smc(
     shape: tuple[int, int],
     generator: np.random.Generator,
     bar: Any,
+    checkpoint: Checkpoint | None = None,
+    label: str = "tempering",
 ) -> Populations:
     prior, count = problem.prior, math.prod(shape)
     if not prior.is_proper:
@@ -71,39 +84,56 @@ def run_smc(
     potentials = map_rows(white_potential, problem, points).astype(float)
     if np.isnan(potentials).mean() > 1e-3:
         raise OutOfSteps("at some of the draws from the prior")
-    failures, evaluations = int(np.sum(~np.isfinite(potentials))), count
-    log_evidences, beta, log_step = np.zeros(shape[0]), 0.0, first_log_step(kernel, prior.dimension)
-    for _ in range(_MOST_TEMPERATURES):
-        table = np.where(np.isnan(potentials), np.inf, potentials).reshape(shape)
-        if np.isinf(table).all(axis=1).any():
-            raise RuntimeError("the potential is infinite at all of a population's particles")
-        rise = _next_rise(table, 1 - beta)
-        beta = 1.0 if rise == 1 - beta else beta + rise
-        log_evidences += log_sum(-rise * table) - math.log(shape[1])
-        parents = _resampled(special.softmax(-rise * table, axis=1), generator)
-        points, before = points[parents], potentials[parents]
-        frame = jax.device_put(
-            (problem, kernel, beta, *_frame(problem, kernel, beta, points, *plain))
-        )
-        for move in range(1, moves + 1):
-            shared = frame, child_key(generator), np.asarray(math.exp(log_step))
-            points, potentials, info = map_rows(_move, shared, (np.arange(count), points))
-            failures, evaluations = failures + info[1].sum(), evaluations + info[2].sum()
-            if kernel.step_size is None:
-                log_step += 2 * (info[0].mean() - kernel.target_acceptance)
-                log_step = min(log_step, math.log(kernel.longest_step))
-            if move >= _FEWEST_MOVES and _rank_correlation(before, potentials) < _FORGOTTEN:
-                break
-        bar.update(round(100 * beta) - bar.n)
-        if beta == 1:
-            break
-    else:
+    seed, checkpoint = int(generator.integers(2**63)), checkpoint or Checkpoint()
+
+    def step(stage: int, cloud: _Cloud) -> Any:
+        own = np.random.default_rng([seed, stage])
+        cloud = _tempered(problem, kernel, moves, plain, cloud, own)
+        bar.update(round(100 * cloud.beta) - bar.n)
+        return _MOST_TEMPERATURES - stage if cloud.beta == 1 else 1, {}, cloud
+
+    counts = np.sum(~np.isfinite(potentials)), count
+    log_step = first_log_step(kernel, prior.dimension)
+    start = _Cloud(points, potentials, 0.0, np.zeros(shape[0]), log_step, *counts)
+    for _ in checkpoint.resumed(label, _MOST_TEMPERATURES, step, start):
+        pass
+    points, _, beta, log_evidences, _, failures, evaluations = checkpoint.state
+    if beta < 1:
         raise RuntimeError(f"tempering reached only {beta:.2g} in {_MOST_TEMPERATURES} steps")
     evidences = np.exp(log_evidences - log_evidences.max())
     spread = evidences.std(ddof=1) / evidences.mean() if shape[0] > 1 else math.nan
     log_evidence = log_evidences.max() + math.log(evidences.mean()) - problem.likelihood.constant
     summary = float(log_evidence), spread / math.sqrt(shape[0]), int(failures), int(evaluations)
     return Populations(points.reshape(*shape, -1), *summary)
+
+
+def _tempered(
+    problem: InverseProblem, kernel: Kernel, moves: int, plain: Any, cloud: _Cloud, generator: Any
+) -> _Cloud:
+    """Raise the temperature, resample and move."""
+    points, potentials, beta, log_evidences, log_step, failures, evaluations = cloud
+    table = np.where(np.isnan(potentials), np.inf, potentials).reshape(len(log_evidences), -1)
+    if np.isinf(table).all(axis=1).any():
+        raise RuntimeError("the potential is infinite at all of a population's particles")
+    rise = _next_rise(table, 1 - float(beta))
+    beta = 1.0 if rise == 1 - beta else float(beta + rise)
+    log_evidences = log_evidences + log_sum(-rise * table) - math.log(table.shape[1])
+    parents = _resampled(special.softmax(-rise * table, axis=1), generator)
+    points, before = points[parents], potentials[parents]
+    frame = jax.device_put((problem, kernel, beta, *_frame(problem, kernel, beta, points, *plain)))
+    for move in range(1, moves + 1):
+        shared, rows = (
+            (frame, child_key(generator), np.exp(log_step)),
+            (np.arange(len(points)), points),
+        )
+        points, potentials, info = map_rows(_move, shared, rows, spread=True)
+        failures, evaluations = failures + info[1].sum(), evaluations + info[2].sum()
+        if kernel.step_size is None:
+            log_step = log_step + 2 * (float(info[0].mean()) - kernel.target_acceptance)
+            log_step = min(log_step, math.log(kernel.longest_step))
+        if move >= _FEWEST_MOVES and _rank_correlation(before, potentials) < _FORGOTTEN:
+            break
+    return _Cloud(points, potentials, beta, log_evidences, log_step, failures, evaluations)
 
 
 def _next_rise(potentials: np.ndarray, most: float) -> float:

@@ -57,6 +57,11 @@ class AdaptiveModel(ForwardModel):
     def tolerance(self) -> float:
         """The relative tolerance."""
 
+    @property
+    @abc.abstractmethod
+    def budget(self) -> int:
+        """The most steps that it may take."""
+
     @abc.abstractmethod
     def with_tolerance(self, factor: float) -> Self:
         """The model with its tolerances multiplied by `factor`."""

@@ -9,15 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._batch.devices import device_count
 from .._batch.memory import MOST_STORED, rows_for
+from .._batch.workers import on_cpu
 from .._core.derivatives import guarded
 from .._core.inputs import PyTree
+from .._storage.checkpoint import Checkpoint
 from .law import Points, Realisations
 from .likelihood import Likelihood
 
 _GROUPS = 32
 _FEWEST_EFFECTIVE = 10
-_SLAB_ENTRIES = 2**21
+_SLAB_ENTRIES, _CHECKPOINTED_ROWS = 2**21, 256
 
 
 class MarginalLikelihood(Likelihood):
@@ -70,12 +73,22 @@ class LikelihoodSums:
         self.log_squares = np.full(points.count, -np.inf)
         self.failures = 0
 
-    def accumulate(self) -> Iterator[np.ndarray]:
+    def accumulate(
+        self, checkpoint: Checkpoint | None = None, name: str = ""
+    ) -> Iterator[np.ndarray]:
         """Add up all realisations, yielding their log-likelihoods a bounded slab at a time."""
+        checkpoint, top = checkpoint or Checkpoint(), 0
         height = 64 * max(1, _SLAB_ENTRIES // self.points.count // 64)
-        for top in range(0, self.count, height):
+        if checkpoint.folder is not None and on_cpu():
+            height = min(height, _CHECKPOINTED_ROWS * device_count())
+
+        def step(top: int, _: None) -> Any:
             numbers = np.arange(top, min(top + height, self.count))
-            slab = -self.realisations.table(numbers, self.points).astype(float)
+            return len(numbers), {"table": self.realisations.table(numbers, self.points)}, None
+
+        for record in checkpoint.resumed(name, self.count, step):
+            slab = -record["table"].astype(float)
+            numbers, top = top + np.arange(len(slab)), top + len(slab)
             self.failures += int(np.sum(~np.isfinite(slab)))
             slab[np.isnan(slab)] = -np.inf
             for group in np.unique(self.group_of[numbers]):

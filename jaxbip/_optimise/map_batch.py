@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .._batch.engine import map_chunks
+from .._batch.engine import map_chunks, with_options
 from .._batch.memory import require_memory, rows_for
 from .._batch.workers import on_cpu
 from .._core.inputs import as_count, on_device
@@ -66,8 +66,10 @@ def estimate_each(
     size = (
         _CPU_CHUNK if on_cpu() else min(_ACCELERATOR_CHUNK, rows_for(realisations.law.noise_size))
     )
-    program = functools.partial(_estimate_chunk, optimiser=optimiser)
-    u, energy, converged, failures = map_chunks(program, shared, np.arange(count), min(size, count))
+    program = with_options(_estimate_chunk, optimiser=optimiser)
+    u, energy, converged, failures = map_chunks(
+        program, shared, np.arange(count), min(size, count), spread=True
+    )
     return MapEstimate(jax.tree.map(on_device, u), -energy, converged, failures)
 
 

@@ -44,7 +44,9 @@ def sketched_table(
 
 def _by_paths(law: Any, key: jax.Array, numbers: np.ndarray, residuals: Residuals) -> np.ndarray:
     shared = jax.device_put((law.kind, key, residuals.columns, residuals.coefficients))
-    return (residuals.known + map_rows(_sketched_misfits, shared, numbers)).astype(float_dtype())
+    return (residuals.known + map_rows(_sketched_misfits, shared, numbers, spread=True)).astype(
+        float_dtype()
+    )
 
 
 def _sketched_misfits(shared: Any, number: jax.Array) -> jax.Array:

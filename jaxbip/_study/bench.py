@@ -10,12 +10,15 @@ import numpy as np
 from .._batch.memory import require_memory
 from .._core.inputs import as_count, as_key, child_key, host_generator
 from .._distance.hellinger import hellinger
+from .._distance.result import Distance
 from .._model.effort import with_enough_steps
+from .._model.identity import identity_of
 from .._model.law import Law, Realisations
 from .._model.prior import same_prior
 from .._model.problem import InverseProblem, check_problem
 from .._model.random_problem import RandomProblem
 from .._optimise.search import check_searchable, survey
+from .._storage.checkpoint import Checkpoint
 from .level import Level, measure_level
 from .reference import Reference
 
@@ -32,6 +35,7 @@ class Bench:
         self.count = as_count(realisations, "realisations", minimum=4)
         self.points = None if points is None else as_count(points, "points")
         require_memory(256 * (self.points or 0) + self.count, "these points and realisations")
+        self.checkpoint = Checkpoint()
         self._reference: tuple[InverseProblem, Reference] | None = None
 
     def checked(self, member: Any, size: int) -> Any:
@@ -56,8 +60,17 @@ class Bench:
 
     def level(self, size: int, member: Any, laws: Sequence[Law] = ()) -> Level:
         """`laws` are those of other sizes, with which this one may share compiled code."""
+        name = f"size-{size}"
         if isinstance(member, InverseProblem):
-            distance = hellinger(self.problem, member, key=self.key, rtol=_RELATIVE_ERROR)
+            self.checkpoint.claim(
+                name,
+                lambda: {f"{part} at size {size}": x for part, x in identity_of(member).items()},
+            )
+            fields = self.checkpoint.remembered(
+                f"{name}-distance",
+                lambda: vars(hellinger(self.problem, member, key=self.key, rtol=_RELATIVE_ERROR)),
+            )
+            distance = Distance(**fields)
             return Level(distance, distance, distance, 0, 0.0)
         numbered = self.realisations(size, member)
         numbered = dataclasses.replace(numbered, law=member.law.for_study([member.law, *laws]))
@@ -65,9 +78,13 @@ class Bench:
         def attempt(problem: InverseProblem) -> Level:
             if self._reference is None or self._reference[0] is not problem:
                 found, generator = survey(self.problem), host_generator(self.key)
-                self._reference = problem, Reference(problem, found, generator, self.points)
+                self._reference = (
+                    problem,
+                    Reference(problem, found, generator, self.points, self.checkpoint),
+                )
             generator = self.stream(size, 5)
-            return measure_level(self._reference[1], member, numbered, self.count, generator)
+            work = self.count, generator, self.checkpoint, name
+            return measure_level(self._reference[1], member, numbered, *work)
 
         return with_enough_steps(attempt, self.solved)
 

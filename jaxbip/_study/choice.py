@@ -10,9 +10,8 @@ from .._core.tables import Printed, Table
 from .._model.problem import InverseProblem
 from .bench import Bench
 from .convergence import check_family
-from .curve import MARGIN, as_tolerance
+from .curve import CURVES, MARGIN, as_tolerance
 from .rate import LARGEST_ASYMPTOTIC
-from .results import CURVES
 
 _FINER, _REFERENCE_REALISATIONS = 4, 32
 _CLOSE_ENOUGH, _LONGEST_STRIDE = 1.15, 16

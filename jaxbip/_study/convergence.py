@@ -10,12 +10,15 @@ import numpy as np
 from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_positive, as_vector, child_key
 from .._distance.density import density_at
+from .._model.identity import digest, run_identity
 from .._model.problem import InverseProblem
 from .._model.random_problem import RandomProblem
 from .._optimise.search import survey
+from .._storage.checkpoint import opened
+from .._storage.files import provenance
 from .bench import Bench
 from .cost import evaluation_seconds
-from .map_errors import measure_map_errors
+from .map_errors import Errors, measure_map_errors
 from .results import Study
 
 
@@ -29,6 +32,7 @@ def convergence_study(
     points: int | None = None,
     map_errors: bool = False,
     cost: Callable[[int], float] | None = None,
+    checkpoint: Any = None,
     progress: bool | None = None,
 ) -> Study:
     """Hellinger distances from `problem`'s posterior to those of `approximate(N)`, and their rates.
@@ -45,33 +49,52 @@ def convergence_study(
         points: the least number of integration points; by default 1024.
         map_errors: also compare MAP estimates, on up to 128 realisations of each size.
         cost: of a size, in any unit. By default one evaluation of Phi_N is timed, in seconds.
+        checkpoint: a folder. The same call resumes from it; more sizes or realisations extend it.
     """
     bench, sizes = Bench(problem, key, realisations, points), as_sizes(sizes)
     check_family(approximate)
     costs = None if cost is None else [float(as_positive(cost(int(n)), "cost")) for n in sizes]
-    members, set_up = [], []
+
+    def identity() -> dict[str, Any]:
+        return run_identity("study", key, problem, points=str(bench.points))
+
+    with opened(checkpoint, identity) as bench.checkpoint:
+        members, set_up = _built(bench, approximate, sizes)
+        laws = [member.law for member in members if isinstance(member, RandomProblem)]
+        if len(laws) < len(members) and (laws or map_errors):
+            raise ValueError("map_errors and mixed families need a RandomProblem at every size")
+        levels = []
+        with progress_bar(len(sizes), "study", progress) as bar:
+            for size, member in zip(sizes, members):
+                levels.append(bench.level(size, member, laws)._replace(rule=None))
+                bar.update()
+        errors = _map_errors(bench, sizes, members) if map_errors else {}
+    costs = costs or [evaluation_seconds(member, laws) for member in members]
+    study = Study.of(sizes, levels, laws, bench.count, costs, set_up)
+    return dataclasses.replace(study, provenance=provenance(key), **errors)
+
+
+def _built(bench: Bench, approximate: Any, sizes: np.ndarray) -> tuple[list[Any], list[float]]:
+    """The approximations, and the seconds that each took."""
+    members, seconds, problem = [], [], bench.problem
     with meanwhile(lambda: density_at(problem, np.zeros((1, problem.prior.dimension)))):
         for size in sizes:
             start = time.perf_counter()
             members.append(bench.checked(approximate(int(size)), size))
-            set_up.append(time.perf_counter() - start)
-        found = survey(problem)
-    laws = [member.law for member in members if isinstance(member, RandomProblem)]
-    if len(laws) < len(members) and (laws or map_errors):
-        raise ValueError("map_errors and mixed families need a RandomProblem at every size")
-    levels = []
-    with progress_bar(len(sizes), "study", progress) as bar:
-        for size, member in zip(sizes, members):
-            levels.append(bench.level(size, member, laws)._replace(rule=None))
-            bar.update()
-    costs = costs or [evaluation_seconds(member, laws) for member in members]
-    study = Study.of(sizes, levels, laws, bench.count, costs, set_up)
-    if not map_errors:
-        return study
-    keys = [child_key(bench.stream(size, 2)) for size in sizes]
-    families = [random.realisations(key, paired=False) for random, key in zip(members, keys)]
-    minimiser, minimum = measure_map_errors(found, families, bench.count)
-    return dataclasses.replace(study, minimiser=minimiser, minimum=minimum)
+            seconds.append(time.perf_counter() - start)
+        survey(problem)
+    return members, seconds
+
+
+def _map_errors(bench: Bench, sizes: np.ndarray, members: list[Any]) -> dict[str, Any]:
+    def measure() -> list[Any]:
+        keys = [child_key(bench.stream(size, 2)) for size in sizes]
+        families = [random.realisations(key, paired=False) for random, key in zip(members, keys)]
+        return list(map(vars, measure_map_errors(survey(bench.problem), families, bench.count)))
+
+    both = bench.checkpoint.remembered(f"map-errors-{bench.count}-{digest(sizes)[:16]}", measure)
+    errors = (Errors(**{name: np.array(x) for name, x in each.items()}) for each in both)
+    return dict(zip(("minimiser", "minimum"), errors))
 
 
 def as_sizes(sizes: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from .._core.inputs import as_positive
 from .._distance.result import Distance
 from .rate import LARGEST_ASYMPTOTIC, fit_rate
 
+CURVES = "sample", "marginal", "average"
 MARGIN = 0.97  # of a tolerance, so that a size also passes when it is measured again
 _FURTHEST = 1e4  # times the largest size
 _ESTIMATES = "distance", "stderr", "interval", "resolved"

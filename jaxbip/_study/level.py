@@ -1,6 +1,7 @@
 """The distances at one size."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +21,13 @@ from .._distance.estimators import (
 from .._distance.floors import rounding_floor
 from .._distance.mixture import Mixture
 from .._distance.result import Distance, Estimate, resolve, unknown
+from .._model.identity import digest
 from .._model.law import Realisations
 from .._model.likelihood import Likelihood
 from .._model.marginal import LikelihoodSums
 from .._model.random_problem import RandomProblem
 from .._optimise.search import survey
+from .._storage.checkpoint import Checkpoint
 from .reference import Reference, Rule
 
 _FEWEST_EFFECTIVE_POINTS = 30
@@ -67,18 +70,28 @@ def measure_level(
     realisations: Realisations,
     count: int,
     generator: np.random.Generator,
+    checkpoint: Checkpoint,
+    name: str,
 ) -> Level:
     """Use the exact posterior's points, widening them while they miss the approximations."""
     rule, exact = reference.rule, reference.mixture
     probed = np.arange(min(count, _PROBED_REALISATIONS))
-    floor = reference.floor + rounding_floor(
-        realisations.table(probed, reference.probes).astype(float)
-    )
+    table = realisations.table(probed, reference.probes).astype(float)
+    checkpoint.claim(name, lambda: {f"approximation of {name.replace('-', ' ')}": table[:4, ::16]})
+    floor = reference.floor + rounding_floor(table)
+
+    def evaluate(rule: Rule) -> _Pass:
+        """Tables are kept under their points, so that those of other points are never mixed in."""
+        sums = LikelihoodSums(realisations, count, rule.u)
+        return _evaluate(
+            rule, sums, sums.accumulate(checkpoint, f"{name}-{digest(rule.points)[:16]}")
+        )
+
     wide = exact
     if exact is not None and (remote := _remote_modes(reference, random, realisations, probed)):
         wide = exact.blended(remote, 0.5)
         rule = reference.rule_from(wide, 2 * len(rule.points), generator, "importance")
-    result = _evaluate(rule, realisations, count)
+    result = evaluate(rule)
     for _ in range(_WIDENINGS):
         if result.covered or exact is None or wide is None or not wide.is_dense:
             break
@@ -87,7 +100,7 @@ def measure_level(
         wide = wide.refitted(rule.points, result.log_pooled)
         size = min(2 * len(rule.points), 8 * len(reference.rule.points))
         rule = reference.rule_from(exact.blended(wide, 0.7), size, generator, "importance")
-        result = _evaluate(rule, realisations, count)
+        result = evaluate(rule)
     sample, marginal, average = (
         unknown(rule.method, result.failures)
         if each is None
@@ -97,11 +110,11 @@ def measure_level(
     return Level(sample, marginal, average, count * len(rule.points), floor, rule)
 
 
-def _evaluate(rule: Rule, realisations: Realisations, count: int) -> _Pass:
-    sums, log_exact = LikelihoodSums(realisations, count, rule.u), normalised(rule.log_exact)
+def _evaluate(rule: Rule, sums: LikelihoodSums, slabs: Iterator[np.ndarray]) -> _Pass:
+    realisations, count, log_exact = sums.realisations, sums.count, normalised(rule.log_exact)
     rows, done = [], 0
     influence, pooled = np.zeros(rule.replicates), np.zeros(sums.log_sums.shape)
-    for slab in sums.accumulate():
+    for slab in slabs:
         # A few rows at a time stay in the cache through all their passes.
         for part in np.array_split(slab, max(1, min(len(slab), slab.size // _CACHED_ENTRIES))):
             log_weights = normalised(rule.log_base + part)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from .._model.law import Points
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .._optimise.search import Survey
+from .._storage.checkpoint import Checkpoint
 
 _REPLICATES = 16
 _EFFECTIVE_POINTS = 512
@@ -44,6 +45,11 @@ class Outposts(NamedTuple):
     log_prior: np.ndarray
 
 
+def _drawn(mixture: Mixture, count: int, generator: np.random.Generator) -> tuple[Any, Any]:
+    points = mixture.draw(generator, _REPLICATES, power_of_two_above(count) // _REPLICATES)
+    return points, mixture.log_density(points)
+
+
 class Reference:
     def __init__(
         self,
@@ -51,19 +57,21 @@ class Reference:
         found: Survey,
         generator: np.random.Generator,
         points: int | None,
+        checkpoint: Checkpoint,
     ):
         self.problem = problem.with_tolerance(0.01)
-        lines = probe_lines(found.modes[0], generator)
+        lines = checkpoint.pinned("lines", probe_lines(found.modes[0], generator))
         self.floor = problem_floor(self.problem, lines)
         self.probes = Points(problem.prior.to_u_rows(lines))
         proposal = fit_proposal(problem, found, generator)
         self.mixture: Mixture | None = proposal.mixture
         if proposal.efficiency >= LEAST_EFFICIENCY:
             count = max(points or 1024, math.ceil(_EFFECTIVE_POINTS / proposal.efficiency))
-            self.rule = self.rule_from(proposal.mixture, count, generator, proposal.method)
+            drawn = checkpoint.pinned("points", _drawn(proposal.mixture, count, generator))
+            self.rule = self._rule_at(*drawn, proposal.method, proposal.mixture)
         else:
             self.mixture = None
-            self.rule = self._rule_on_draws(posterior_blocks(problem, generator))
+            self.rule = self._rule_on_draws(posterior_blocks(problem, generator), checkpoint)
         self.outposts = self._outposts(found)
 
     def _outposts(self, found: Survey) -> Outposts | None:
@@ -79,15 +87,18 @@ class Reference:
     def rule_from(
         self, mixture: Mixture, count: int, generator: np.random.Generator, method: str
     ) -> Rule:
-        points = mixture.draw(generator, _REPLICATES, power_of_two_above(count) // _REPLICATES)
-        density, log_proposal = density_at(self.problem, points), mixture.log_density(points)
+        return self._rule_at(*_drawn(mixture, count, generator), method, mixture)
+
+    def _rule_at(self, points: Any, log_proposal: Any, method: str, mixture: Mixture) -> Rule:
+        density = density_at(self.problem, points)
         density.require_solved(log_proposal)
         log_base, log_exact = density.log_prior - log_proposal, density.log_posterior - log_proposal
         u = Points(self.problem.prior.to_u_rows(points))
         return Rule(points, u, log_base, log_exact, density.log_prior, _REPLICATES, method, mixture)
 
-    def _rule_on_draws(self, blocks: np.ndarray) -> Rule:
+    def _rule_on_draws(self, blocks: np.ndarray, checkpoint: Checkpoint) -> Rule:
         points = blocks[:, :: blocks.shape[1] // 128].reshape(-1, blocks.shape[-1])
+        points = checkpoint.pinned("draws", points)
         density, u = density_at(self.problem, points), Points(self.problem.prior.to_u_rows(points))
         uniform = np.zeros(len(points))
         return Rule(

@@ -9,11 +9,11 @@ import numpy as np
 from .._core.tables import Printed, Table
 from .._distance.result import format_distance
 from .._model.law import Law
-from .curve import Curve
+from .._storage import netcdf
+from .curve import CURVES, Curve
 from .level import Level
 from .map_errors import Errors
-
-CURVES = ("sample", "marginal", "average")
+from .saved import study_variables
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,6 +32,7 @@ class Study(Printed):
         set_up: the seconds that `approximate(N)` took. Later sizes may reuse earlier work.
         minimiser, minimum: with `map_errors`, the errors in the MAP estimate and in the least
             value of Phi - log prior.
+        provenance: the key, precision, device and library versions of the run.
     """
 
     sizes: np.ndarray
@@ -46,6 +47,7 @@ class Study(Printed):
     set_up: np.ndarray
     minimiser: Errors | None = None
     minimum: Errors | None = None
+    provenance: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -70,6 +72,22 @@ class Study(Printed):
             np.array(costs[1]),
         )
 
+    def to_xarray(self) -> Any:
+        """A `Dataset` over "size", with variables such as "sample_distance"."""
+        return self._tree()["study"].to_dataset().assign_attrs(self.provenance)
+
+    def to_pandas(self) -> Any:
+        """A row for each size."""
+        dataset = self.to_xarray()
+        return dataset[[n for n, x in dataset.items() if x.dims == ("size",)]].to_dataframe()
+
+    def save(self, path: Any) -> None:
+        """As netCDF, which `jb.load` opens."""
+        netcdf.write(self._tree(), path)
+
+    def _tree(self) -> Any:
+        return netcdf.as_tree("study", self.provenance, {"study": study_variables(self)})
+
     def plot(self, ax: Any = None) -> Any:
         """Draw the sample and marginal curves on log-log axes, and return the axes."""
         from ..plot import convergence  # Matplotlib loads only on use
@@ -89,7 +107,7 @@ class Study(Printed):
             distances = map(format_distance, curve.distance, curve.stderr, curve.resolved)
             bounds = [f"{low:.3g} to {high:.3g}" for low, high in zip(curve.lower, curve.upper)]
             columns += [(name, list(distances)), ("bounds", bounds)]
-        columns += [("failed solves", failed), ("cost", [f"{cost:.2g}" for cost in self.cost])]
+        columns.append(("failed solves", failed))
         if self.minimiser is not None and self.minimum is not None:
             for name, each in {
                 "MAP error": self.minimiser,

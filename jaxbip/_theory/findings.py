@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class HypothesisReport(Printed):
         return [table, "These are estimates from samples, which can miss a rare region."]
 
 
-def verdict(supported: bool, contradicted: bool) -> str:
+def verdict(supported: Any, contradicted: Any) -> str:
     return CONTRADICTED if contradicted else SUPPORTED if supported else UNDECIDED
 
 

@@ -91,4 +91,4 @@ def is_carried(logs: np.ndarray, log_weights: np.ndarray, p: float) -> bool:
     """Whether enough samples carry `log_norm`."""
     if not np.isfinite(logs.max()):
         return True
-    return p < math.inf and effective_size(p * logs + log_weights) >= _FEWEST_EFFECTIVE
+    return p < math.inf and bool(effective_size(p * logs + log_weights) >= _FEWEST_EFFECTIVE)

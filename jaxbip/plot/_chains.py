@@ -14,8 +14,13 @@ def _series(samples: Any, name: str, index: Any) -> Iterator[tuple[np.ndarray, d
     runs = samples if isinstance(samples, Mapping) else {samples.method: samples}
     for (label, run), style in zip(runs.items(), styles()):
         check_choice(name, "name", list(run.draws))
-        values = run.draws[name]
+        values = np.asarray(run.draws[name], float)
         yield values.reshape(*values.shape[:2], -1)[..., index], style | {"label": plain(label)}
+
+
+def _entry(samples: Any, name: str, index: int) -> str:
+    run = next(iter(samples.values())) if isinstance(samples, Mapping) else samples
+    return name if run.draws[name].ndim == 2 else f"{name}[{index}]"
 
 
 def _labelled(ax: Any, xlabel: str, ylabel: str) -> Any:
@@ -29,7 +34,7 @@ def trace(samples: Any, name: str, index: int = 0, *, ax: Any = None) -> Any:
     ax = axes_or_new(ax)
     for values, style in _series(samples, name, index):
         ax.plot(values[0], **style | {"linewidth": 0.5, "linestyle": "-"})
-    return _labelled(ax, "draw", name)
+    return _labelled(ax, "draw", _entry(samples, name, index))
 
 
 def autocorrelation(
@@ -39,7 +44,7 @@ def autocorrelation(
     ax = axes_or_new(ax)
     for values, style in _series(samples, name, index):
         ax.plot(diagnostics.autocorrelation(values, axis=1).mean(axis=0)[: lags + 1], **style)
-    return _labelled(ax, "lag", f"autocorrelation of {name}")
+    return _labelled(ax, "lag", f"autocorrelation of {_entry(samples, name, index)}")
 
 
 def density(samples: Any, name: str, index: int = 0, *, ax: Any = None) -> Any:
@@ -48,4 +53,4 @@ def density(samples: Any, name: str, index: int = 0, *, ax: Any = None) -> Any:
     for values, style in _series(samples, name, index):
         edges = np.histogram_bin_edges(values, 40, tuple(np.quantile(values, [0.001, 0.999])))
         ax.plot((edges[1:] + edges[:-1]) / 2, np.histogram(values, edges, density=True)[0], **style)
-    return _labelled(ax, name, "density")
+    return _labelled(ax, _entry(samples, name, index), "density")

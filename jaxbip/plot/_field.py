@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from .._core.inputs import as_finite, check_choice
+from ._style import axes_or_new, plain
 
 _COLOUR, _LEVELS = "#0b4f8a", (0.95, 0.5)
 
@@ -20,8 +21,7 @@ def field(samples: Any, name: str | None = None, *, truth: Any = None, ax: Any =
     name = name or max(samples.mean, key=lambda name: samples.mean[name].size)
     check_choice(name, "name", list(samples.mean))
     mean, sd = samples.mean[name], np.sqrt(samples.variance[name])
-    block = samples.prior.named(samples.prior.blocks)[name]
-    points = np.asarray(getattr(block, "points", np.moveaxis(np.indices(mean.shape), 0, -1)))
+    points = samples.points.get(name, np.moveaxis(np.indices(mean.shape), 0, -1))
     axes = points.size // mean.size
     if axes not in (1, 2):
         raise ValueError(f"{name!r} must be a field in one or two dimensions, got {axes}")
@@ -29,8 +29,7 @@ def field(samples: Any, name: str | None = None, *, truth: Any = None, ax: Any =
         raise ValueError(f"truth must have shape {mean.shape}, got {truth.shape}")
     if axes == 2:
         return _maps(points, {f"mean of {name}": mean, f"sd of {name}": sd}, truth, ax)
-    if ax is None:
-        _, ax = plt.subplots(figsize=(6.4, 4.0), layout="constrained")
+    ax = axes_or_new(ax)
     order, kept = np.argsort(points.ravel()), samples.white_draws is not None
     x = points.ravel()[order]
     for level, opacity in zip(_LEVELS, (0.15, 0.3)):
@@ -46,7 +45,7 @@ def field(samples: Any, name: str | None = None, *, truth: Any = None, ax: Any =
     ax.plot(x, mean[order], color=_COLOUR, label="posterior mean")
     if truth is not None:
         ax.plot(x, truth[order], "k--", linewidth=1, label="truth")
-    ax.set(xlabel="x", ylabel=name)
+    ax.set(xlabel="x", ylabel=plain(name))
     ax.legend(fontsize="small")
     return ax
 
@@ -60,7 +59,7 @@ def _maps(points: np.ndarray, images: dict[str, np.ndarray], truth: Any, axes: A
     for ax, (title, image), colours in zip(axes, images.items(), ("viridis", "magma")):
         paint = ax.pcolormesh if image.ndim == 2 else ax.tripcolor
         ax.figure.colorbar(paint(x, y, image, cmap=colours, rasterized=True), ax=ax)
-        ax.set(title=title, xlabel="x", ylabel="y", aspect="equal")
+        ax.set(title=plain(title), xlabel="x", ylabel="y", aspect="equal")
     if truth is not None:
         contour = axes[0].contour if truth.ndim == 2 else axes[0].tricontour
         contour(x, y, truth, colors="white", linewidths=0.7)

@@ -1,0 +1,37 @@
+"""Objects in users' files, named as FILE.py:NAME."""
+
+import inspect
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def is_in_a_file(target: str) -> bool:
+    return ":" in target or target.endswith(".py")
+
+
+def stem_of(target: str) -> str:
+    return target.rpartition(":")[2]
+
+
+def loaded(target: str) -> Any:
+    """The object, or what it returns if it is a function that needs no arguments."""
+    file, _, name = target.rpartition(":")
+    if not file or not Path(file).is_file():
+        raise ValueError(f"{target} must be FILE.py:NAME, for a file that exists")
+    sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script
+    try:
+        found = (names := runpy.run_path(file, run_name=Path(file).stem)).get(name)
+        if inspect.isfunction(found):
+            needed = (p.default is p.empty for p in inspect.signature(found).parameters.values())
+            found = found if any(needed) else found()
+    except Exception as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        where = f"{file}, line {lines[-1]}" if lines else file
+        raise ValueError(f"{where}: {type(error).__name__}: {error}") from error
+    if name not in names:
+        own = ", ".join(n for n, x in names.items() if n[0] != "_" and not inspect.ismodule(x))
+        raise ValueError(f"{file} has no {name!r}; it has {own or 'nothing'}")
+    return found

@@ -1,0 +1,105 @@
+"""An emulator to and from groups of named arrays. This is the file format.
+
+Code is never stored. A prior of plain NumPyro distributions and fixed Gaussian noise are stored by
+their parameters; any other problem must be given again.
+"""
+
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from .._core.inputs import on_device
+from .._forward.black_box import BlackBox
+from .._model.bijections import unwrapped
+from .._model.gaussian_noise import GaussianNoise
+from .._model.identity import identity_of
+from .._model.problem import InverseProblem, check_problem
+from .._storage import netcdf
+from .law import Emulation
+from .process import GaussianProcess
+from .runs import Runs
+
+_PROCESS = (
+    *("inputs", "present", "centre", "loadings", "smoothness"),
+    *("lengths", "nugget", "inverse_root", "weights"),
+)
+
+
+def emulator_groups(emulator: Any) -> dict[str, Any]:
+    exact, law = emulator.exact, emulator.law
+    runs = {name: getattr(emulator, name) for name in ("white_points", "outputs", "used")}
+    facts = {"of_potential": law.of_potential, "named": isinstance(exact.prior.blocks, dict)}
+    facts |= {"prior": identity_of(exact)["prior"]} | (
+        {} if exact.data is None else {"data": exact.data}
+    )
+    groups = {
+        "runs": netcdf.variables(runs, "run"),
+        "points": netcdf.variables(exact.prior.named(emulator.points), "run"),
+        "process": netcdf.variables({name: getattr(law.process, name) for name in _PROCESS}),
+        "problem": netcdf.variables(facts),
+    }
+    blocks = [_block_parameters(*item) for item in exact.prior.named(exact.prior.blocks).items()]
+    if exact.likelihood.is_least_squares and all(blocks):
+        groups["noise"] = netcdf.variables({exact.noise.kind: exact.noise.value})
+        groups |= {f"prior_{i}": netcdf.variables(block) for i, block in enumerate(blocks)}
+    return groups
+
+
+def _block_parameters(name: str, block: Any) -> dict[str, Any]:
+    """Empty unless the public arguments of a NumPyro class say everything."""
+    law = unwrapped(getattr(block, "distribution", None))
+    if getattr(dist, type(law).__name__, None) is not type(law):
+        return {}
+    names = set(inspect.signature(type(law).__init__).parameters) - {"self", "validate_args"}
+    names -= {"covariance_matrix", "precision_matrix"}
+    if not names <= set(law.arg_constraints):
+        return {}
+    shape = np.array(block.shape[: len(block.shape) - law.event_dim], int)
+    return {"block": name, "class": type(law).__name__, "batch": shape} | {
+        n: getattr(law, n) for n in names
+    }
+
+
+def emulator_parts(tree: Any, problem: Any) -> tuple[Any, ...]:
+    runs, process, facts = (netcdf.named_arrays(tree[n]) for n in ("runs", "process", "problem"))
+    if problem is None:
+        problem = _problem_without_its_model(tree, facts, runs["outputs"].shape[1:])
+    check_problem(problem)
+    prior = identity_of(problem)["prior"]
+    if prior.shape != facts["prior"].shape or not np.allclose(
+        prior, facts["prior"], 1e-4, 1e-6, True
+    ):
+        raise ValueError("problem must have the prior that the emulator was saved with")
+    if "data" in facts and not np.allclose(problem.data, facts["data"], 1e-6, 0, True):
+        raise ValueError("problem must have the data that the emulator was saved with")
+    fitted = GaussianProcess(**jax.tree.map(on_device, process))
+    law, outputs = Emulation(fitted, problem.prior, bool(facts["of_potential"])), runs["outputs"]
+    made = Runs(runs["white_points"], outputs.reshape(len(outputs), -1))
+    return problem, law, made, runs["used"], netcdf.provenance_of(tree)
+
+
+def _problem_without_its_model(tree: Any, facts: dict[str, Any], shape: Any) -> InverseProblem:
+    if "noise" not in tree.children:
+        raise ValueError(
+            "this emulator's prior or noise is code, which files do not hold; use "
+            "jb.load(path, problem=problem)"
+        )
+    blocks = {}
+    for group in (child for name, child in tree.children.items() if name.startswith("prior_")):
+        parameters = netcdf.named_arrays(group)
+        name, kind = (parameters.pop(each).item() for each in ("block", "class"))
+        family: Any
+        family, batch = getattr(dist, kind), tuple(parameters.pop("batch").tolist())
+        if not (inspect.isclass(family) and issubclass(family, dist.Distribution)):
+            raise ValueError(f"{kind!r} is not a NumPyro distribution")
+        blocks[name] = getattr(dist, kind)(**parameters).expand(batch)
+    noise = GaussianNoise(**netcdf.named_arrays(tree["noise"]))
+    prior = blocks if facts["named"] else blocks["u"]
+    return InverseProblem(prior, BlackBox(_absent, shape), facts["data"], noise)
+
+
+def _absent(u: Any) -> Any:
+    raise RuntimeError("a saved emulator lacks its simulator; use jb.load(path, problem=problem)")

@@ -1,0 +1,1 @@
+"""Versioned files of arrays, written atomically: checkpoints and saved results."""
