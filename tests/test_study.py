@@ -6,7 +6,14 @@ import numpyro.distributions as dist
 import pytest
 from jax.tree_util import Partial
 from scipy import stats
-from support import DECAY_SD, ON_GRID, decay_data, decay_problem, grid_distance, identity
+from support import (
+    DECAY_SD,
+    ON_GRID,
+    decay_data,
+    decay_problem,
+    grid_distance,
+    identity,
+)
 
 import jaxbip as jb
 
@@ -161,3 +168,12 @@ def test_bad_input_is_named(options, message):
         jb.convergence_study(
             **{"problem": DECAY, "approximate": noisy_euler, "sizes": [4], "key": 0, **options}
         )
+
+
+def test_an_approximation_with_countless_modes_is_still_measured():
+    problem = jb.InverseProblem(dist.Normal(), potential=lambda u: 50 * u**2)
+    rough = jb.RandomProblem(problem, potential=lambda u, key: 2 * jax.numpy.sin(2000 * u))
+    grid = np.linspace(-7, 7, 2_000_001)
+    expected = grid_distance(-50.5 * grid**2, -2 * np.sin(2000 * grid) - grid**2 / 2)
+    curve = jb.convergence_study(problem, lambda n: rough, [1], key=0, realisations=4).sample
+    assert curve.resolved[0] and abs(curve.distance[0] - expected) < 4.5 * curve.stderr[0]

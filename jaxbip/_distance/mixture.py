@@ -8,7 +8,7 @@ from scipy import special
 from scipy.stats import qmc
 
 from .._model.marginal import log_sum
-from .._optimise.roots import DenseRoot, Root
+from .._optimise.roots import DenseRoot, LowRankRoot, Root
 from .._optimise.search import Survey
 from .estimators import effective_size, normalised
 
@@ -33,6 +33,13 @@ class Mixture:
             means,
             tuple(mode.spread for mode in found.modes),
         )
+
+    @classmethod
+    def of_prior(cls, found: Survey) -> "Mixture":
+        root: Root = LowRankRoot.diagonal(found.landscape.scale)
+        if isinstance(found.modes[0].spread, DenseRoot):
+            root = DenseRoot(root.as_matrix())
+        return cls(np.ones(1), np.median(found.scouts, axis=0)[None], (root,))
 
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         return Mixture(

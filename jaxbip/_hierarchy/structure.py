@@ -134,8 +134,10 @@ def _thin(family: Family, eta: np.ndarray, orthonormal: bool) -> Any:
         raise RuntimeError("the linear model or the prior is not finite")
     if not orthonormal:  # the Jacobian's small columns keep their precision
         return np.ones(len(rows)), rows, targets, floor
-    left, lengths, axes = np.linalg.svd(rows, full_matrices=False)
-    return lengths, axes, targets @ left, floor
+    # Several times faster than an SVD. Only lengths times axes is used, and that keeps its digits.
+    squares, left = np.linalg.eigh(rows @ rows.T)
+    lengths = np.sqrt(np.maximum(squares, 1e-18 * squares[-1] + 1e-30))
+    return lengths, left.T @ rows / lengths[:, None], targets @ left, floor
 
 
 @jax.jit

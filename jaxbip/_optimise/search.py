@@ -25,6 +25,10 @@ _ROUNDS_FOR_RARE_MODES, _MANY_RARE_MODES = 3, 4
 NEGLIGIBLE_ENERGY = 30.0
 
 
+class TooManyModes(RuntimeError):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class Survey:
     """The modes of the posterior in white coordinates, most massive first.
@@ -101,7 +105,7 @@ def _survey(problem: InverseProblem, key: Any) -> Survey:
             break
         if used >= len(scouts.order):
             if several and rare.sum() > 0.05:
-                raise RuntimeError(
+                raise TooManyModes(
                     f"the posterior has too many modes to cover: {used} starts found {len(modes)}, "
                     "and new ones keep appearing. Narrow the prior or remove its symmetries"
                 )

@@ -10,7 +10,7 @@ from .._core.tables import Printed, Table
 from .._model.problem import InverseProblem
 from .bench import Bench
 from .convergence import check_family
-from .curve import CURVES, MARGIN, as_tolerance
+from .curve import CURVES, MARGIN, as_tolerance, safe_limit
 from .rate import LARGEST_ASYMPTOTIC
 
 _FINER, _REFERENCE_REALISATIONS = 4, 32
@@ -74,6 +74,7 @@ def choose_size(
     size, most = as_count(start, "start"), as_count(most, "most", as_count(start, "start"))
     bench = None if problem is None else Bench(problem, key, realisations, None)
     refusals: dict[int, ValueError] = {}
+    laws: list[Any] = []  # smaller sizes reuse the programs of larger ones
 
     def tried(size: int) -> Trial:
         try:
@@ -83,12 +84,11 @@ def choose_size(
             refusals[size] = error
             return Trial(size, 1.0, 1.0)
         own = bench or Bench(_as_reference(finer, key), key, realisations, None)
-        level = own.level(size, own.checked(member, size))
+        laws.extend([member.law] if hasattr(member, "law") else [])
+        level = own.level(size, own.checked(member, size), laws)
         as_tolerance(tolerance, level.floor)
         found, rest = getattr(level, curve), level.marginal.interval[1] * (bench is None)
-        # Of several tries the luckiest would win, so the limit is stricter than 95%.
-        limit = max(found.interval[1], found.distance + 3 * found.stderr * found.resolved)
-        return Trial(size, found.distance, min(1.0, limit + rest))
+        return Trial(size, found.distance, min(1.0, float(safe_limit(found)) + rest))
 
     trials, aim = [tried(size)], MARGIN * tolerance
     while (size := _next_size(sorted(trials), aim, most, refusals)) not in (t.size for t in trials):

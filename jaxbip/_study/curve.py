@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class Curve:
         them it follows the lower limit of the rate, or the predicted rate if that is lower.
         """
         aim, order = MARGIN * as_tolerance(tolerance, self.floor), np.argsort(self.sizes)
-        sizes, limits = self.sizes[order], self.interval[order, 1]
+        sizes, limits = self.sizes[order], safe_limit(self)[order]
         # A marginal that Monte Carlo error hides at a finer size does not undo a coarser one.
         failing = (limits > aim) & (self.resolved[order] | ~np.maximum.accumulate(limits <= aim))
         if not failing.any():
@@ -98,10 +99,16 @@ class Curve:
             raise ValueError(f"{reason} the distance has stopped falling: rate {self.rate:.2f}")
         last = np.argmax(self.sizes * self.fitted)
         rate = min(self.rate_interval[0], self.predicted_rate or math.inf)
-        size = self.sizes[last] * (self.interval[last, 1] / aim) ** (1 / rate)
+        size = self.sizes[last] * (safe_limit(self)[last] / aim) ** (1 / rate)
         if size > _FURTHEST * self.sizes.max():
             raise ValueError(f"{reason} the rate points to {size:.0e}, too far to extrapolate")
         return max(math.ceil(size), int(self.sizes.max()) + 1)
+
+
+def safe_limit(found: "Curve | Distance") -> Any:
+    """Three standard errors up: of several sizes, the luckiest would otherwise be chosen."""
+    high = np.asarray(found.interval)[..., 1]
+    return np.maximum(high, found.distance + 3 * found.stderr * found.resolved)
 
 
 def as_tolerance(tolerance: float, floor: float = 0.0) -> float:

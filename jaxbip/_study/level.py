@@ -26,7 +26,7 @@ from .._model.law import Realisations
 from .._model.likelihood import Likelihood
 from .._model.marginal import LikelihoodSums
 from .._model.random_problem import RandomProblem
-from .._optimise.search import survey
+from .._optimise.search import TooManyModes, survey
 from .._storage.checkpoint import Checkpoint
 from .reference import Reference, Rule
 
@@ -184,4 +184,7 @@ def _remote_modes(
     likelihood = realisations.law.likelihood(
         realisations.exact, realisations.noise(int(suspect[0]))
     )
-    return Mixture.of_modes(survey(random.exact.with_likelihood(likelihood)))
+    try:
+        return Mixture.of_modes(survey(random.exact.with_likelihood(likelihood)))
+    except TooManyModes:  # a rough approximation has mass all over the prior
+        return Mixture.of_prior(reference.found)

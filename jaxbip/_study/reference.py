@@ -59,7 +59,7 @@ class Reference:
         points: int | None,
         checkpoint: Checkpoint,
     ):
-        self.problem = problem.with_tolerance(0.01)
+        self.problem, self.found = problem.with_tolerance(0.01), found
         lines = checkpoint.pinned("lines", probe_lines(found.modes[0], generator))
         self.floor = problem_floor(self.problem, lines)
         self.probes = Points(problem.prior.to_u_rows(lines))

@@ -36,13 +36,14 @@ def _draw_curve(ax: Any, curve: Any, name: str, colour: str, marker: str, dashes
         label += f": rate {curve.rate:.2f} $\\pm$ {curve.rate_interval[1] - curve.rate:.2f}"
     errors = np.abs(curve.interval[shown].T - distance[shown])
     style = {"color": colour, "marker": marker, "markersize": 5}
-    handles = [
-        ax.errorbar(
-            sizes[shown], distance[shown], errors, capsize=3, linewidth=1, label=label, **style
-        )
-    ]
-    band = sizes[shown], curve.lower[shown], curve.upper[shown]
-    handles.append(ax.fill_between(*band, color=colour, alpha=0.2, label=f"{name}: bounds"))
+    handles, band = [], (sizes[shown], curve.lower[shown], curve.upper[shown])
+    if len(shown):
+        handles = [
+            ax.errorbar(
+                sizes[shown], distance[shown], errors, capsize=3, linewidth=1, label=label, **style
+            ),
+            ax.fill_between(*band, color=colour, alpha=0.2, label=f"{name}: bounds"),
+        ]
     if len(limits):
         style |= {"marker": "v", "markersize": 7, "linestyle": "none", "markerfacecolor": "none"}
         handles += ax.plot(sizes[limits], distance[limits], label=f"{name}: upper limit", **style)
