@@ -55,6 +55,23 @@ def nuts(problem, name, draws):
     return run
 
 
+def default_nuts(problem, draws):
+    """As NumPyro comes: the field by its transform, four chains in turn, and a progress bar."""
+    mcmc = MCMC(
+        NUTS(problem.numpyro_model()),
+        num_warmup=500,
+        num_samples=draws,
+        num_chains=4,
+        chain_method="sequential",
+    )
+
+    def run():
+        mcmc.run(jax.random.key(0))
+        return mcmc.get_samples(True)["delta"]
+
+    return run
+
+
 def measure(sampler, name, size, precision, draws):
     """Seconds with compilation, and of log delta: the ESS, the mean, the sd and the draws."""
     if sampler == "nuts":
@@ -66,7 +83,11 @@ def measure(sampler, name, size, precision, draws):
         methods.append(samples.method)
         return samples.draws["delta"]
 
-    time, deltas = seconds(nuts(problem, name, draws) if sampler == "nuts" else ours)
+    peers = {
+        "nuts": lambda: nuts(problem, name, draws),
+        "stock": lambda: default_nuts(problem, draws),
+    }
+    time, deltas = seconds(peers[sampler]() if sampler in peers else ours)
     return summary(time, np.log(deltas)) | {"method": "".join(methods)}
 
 
@@ -104,8 +125,10 @@ def amplitude():
         ours = fresh("ours", "linear", 1023, 100, draws)
         rows = [row(f"default, 4 x {draws}", ours, ours)]
         rows.append(
-            row(f"NUTS, 2 x {2 * draws}", fresh("nuts", "linear", 1023, 100, 2 * draws), ours)
+            row(f"NUTS tuned, 2 x {2 * draws}", fresh("nuts", "linear", 1023, 100, 2 * draws), ours)
         )
+        if draws == 2000:
+            rows.append(row("NUTS as it comes", fresh("stock", "linear", 1023, 100, draws), ours))
         print_table(HEADER, rows + ([row("CUQIpy, 1 x 20000", gibbs, ours)] if gibbs else []))
 
 

@@ -122,3 +122,11 @@ def test_chunks_follow_an_accelerators_memory(monkeypatch):
 def test_a_gpu_agrees_with_the_cpu():
     code = "import json, experiment; print(json.dumps(experiment.study()))"
     np.testing.assert_allclose(experiment.study(), run_python(code, JAX_PLATFORMS="cpu"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_only_accelerators_are_asked_for_the_highest_precision(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    problem = experiment.problem(forward=lambda u: np.ones((2, 2)) @ u)
+    text = str(jax.make_jaxpr(jax.grad(problem.likelihood.potential))(np.ones(2)))
+    assert "dot_general" in text and ("HIGHEST" in text) == (backend == "gpu")

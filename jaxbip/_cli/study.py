@@ -129,7 +129,7 @@ def _own_plan(found: Any, options: argparse.Namespace) -> _Plan:
     parts: Any = (None, found) if callable(found) else found
     if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
         raise ValueError(f"{options.problem} is a {type(found).__name__}; see jaxbip study --help")
-    if not len(sizes := options.sizes or (parts[2] if len(parts) == 3 else ())):
+    if not len(sizes := options.sizes or [*parts, ()][2]):
         raise argparse.ArgumentTypeError(f"{options.problem} needs --sizes")
     approximate = functools.cache(parts[1]) if callable(parts[1]) else parts[1]
     problem: Any = parts[0] or getattr(approximate(sizes[0]), "exact", None)

@@ -11,6 +11,7 @@ import numpy as np
 
 from .inputs import as_floats, on_device
 from .module import Module, replaced
+from .products import full_precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +52,7 @@ class Function(Module):
 
     def _run(self, arrays: list[Any], args: tuple[Any, ...]) -> Any:
         leaves = [other if array is None else array for array, other in zip(arrays, self.others)]
-        # Accelerators otherwise round float32 products to about three digits.
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return jax.tree.unflatten(self.structure, leaves)(*args)
 
     def frozen(self, *examples: Any) -> "Function":
@@ -94,8 +94,8 @@ def frozen(value: Any, *examples: Any) -> Any:
     return value.frozen(*examples) if isinstance(value, Function) else value
 
 
-def as_unknown(u: Any) -> Any:
+def as_unknown(u: Any, place: Callable[[Any], Any] = on_device) -> Any:
     """u as an array or a dict of arrays, for callers that have no prior to check it against."""
     if isinstance(u, dict):
-        return {name: as_unknown(value) for name, value in u.items()}
-    return on_device(as_floats(u, "u"))
+        return {name: as_unknown(value, place) for name, value in u.items()}
+    return place(as_floats(u, "u"))

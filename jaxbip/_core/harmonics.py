@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .inputs import Shape, as_count, check_choice
+from .products import product
 
-_MOST_DENSE = 128  # points; up to here a matrix product beats the FFT
+_MOST_DENSE = 128  # points; up to here a matrix product beats the FFT, and twice that for a stack
 
 
 class Harmonics(abc.ABC):
@@ -52,10 +53,10 @@ class Harmonics(abc.ABC):
     def sum(self, coefficients: jax.Array) -> jax.Array:
         """sum_k coefficients_k phi_k(x)."""
         n = coefficients.shape[-1]
-        if n > _MOST_DENSE:
+        if n > _MOST_DENSE * min(2, coefficients.ndim):
             return self.fast_sum(coefficients)
         matrix = self.matrix(n).astype(coefficients.dtype)
-        return jnp.matmul(coefficients, matrix, precision="highest")
+        return product(coefficients, matrix)
 
     def coefficients(self, values: jax.Array) -> jax.Array:
         """The inverse of `sum`."""

@@ -45,7 +45,7 @@ def as_floats(value: Any, name: str) -> Any:
         array: Any = np.ma.asarray(value)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"entries of type {array.dtype}")
-        return array.astype(float).filled(np.nan).copy()
+        return np.ascontiguousarray(array.astype(float).filled(np.nan)).reshape(array.shape)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} must be a rectangular array of real numbers, "

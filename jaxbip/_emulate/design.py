@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import special
 from scipy.stats import qmc
@@ -12,6 +11,7 @@ from scipy.stats import qmc
 from .._batch.engine import map_rows
 from .._batch.memory import power_of_two_above
 from .._batch.workers import progress_bar
+from .._core.products import product
 from .._mcmc.methods import as_kernel
 from .._mcmc.smc import run_smc
 from .._model.likelihood import Likelihood
@@ -112,5 +112,5 @@ def most_informative(
 @jax.jit
 def _posterior_correlation(process: Any, points: jax.Array) -> jax.Array:
     explained, scaled = jax.vmap(process.explained)(points), points / process.lengths
-    known = jnp.matmul(explained, explained.T, precision="highest")
+    known = product(explained, explained.T)
     return correlation(process.smoothness, scaled, scaled) - known

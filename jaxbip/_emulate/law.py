@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core.inputs import PyTree, tree_size
+from .._core.products import full_precision
 from .._model.forward import ForwardModel
 from .._model.law import Law
 from .._model.likelihood import DataLikelihood, Likelihood, infinite_if_invalid
@@ -65,7 +66,7 @@ class _Convolved(DataLikelihood):
         residual = observations.whitened_residual(outputs[:-1].reshape(model.shape), u).ravel()
         loadings = model.process.loadings.reshape(-1, *model.shape)
         whitened = jax.vmap(lambda row: observations.whiten(row, u).ravel())(loadings)
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             root = jnp.linalg.cholesky(jnp.eye(len(loadings)) + variance * (whitened @ whitened.T))
             shift = jax.scipy.linalg.cho_solve((root, True), whitened @ residual)
             # Written as a minimum over the emulator's error, so that nothing cancels.

@@ -11,6 +11,7 @@ from jax.scipy import linalg
 from .._batch.memory import power_of_two_above
 from .._core.inputs import epsilon
 from .._core.module import Module
+from .._core.products import product
 from .._optimise.iteration import minimise
 from .covariances import correlation, random_features
 
@@ -50,17 +51,17 @@ class GaussianProcess(Module):
 
     def explained(self, x: jax.Array) -> jax.Array:
         """The posterior correlation of a and b is their prior one less the product of these."""
-        return _times(self.inverse_root, self._with_runs(x))
+        return product(self.inverse_root, self._with_runs(x))
 
     def mean(self, x: jax.Array) -> jax.Array:
-        return self.centre + _times(_times(self._with_runs(x), self.weights), self.loadings)
+        return self.centre + product(product(self._with_runs(x), self.weights), self.loadings)
 
     def variance(self, x: jax.Array) -> jax.Array:
         """Of each component, so that the outputs' covariance is this times loadings' loadings."""
         return jnp.maximum(1 - jnp.sum(self.explained(x) ** 2), 0)
 
     def _solve(self, values: jax.Array) -> jax.Array:
-        return _times(self.inverse_root.T, _times(self.inverse_root, values))
+        return product(self.inverse_root.T, product(self.inverse_root, values))
 
     def draw(self, key: jax.Array, sign: Any) -> Path:
         """A prior draw, less its own interpolant, plus the mean (Matheron's rule)."""
@@ -71,14 +72,16 @@ class GaussianProcess(Module):
         frequencies, count = frequencies / self.lengths, self.weights.shape[1]
         gains = sign * amplitudes[:, None] * jax.random.normal(gain_key, (FEATURES, count))
         noise = sign * jnp.sqrt(self.nugget) * jax.random.normal(noise_key, self.weights.shape)
-        at_runs = _times(jnp.cos(_times(self.inputs, frequencies.T) + phases), gains) + noise
+        at_runs = product(jnp.cos(product(self.inputs, frequencies.T) + phases), gains) + noise
         return Path(
             frequencies, phases, gains, self.weights - self._solve(self.present[:, None] * at_runs)
         )
 
     def along(self, path: Path, x: jax.Array) -> jax.Array:
-        waves = _times(jnp.cos(jnp.sum(path.frequencies * x, axis=1) + path.phases), path.gains)
-        return self.centre + _times(waves + _times(self._with_runs(x), path.weights), self.loadings)
+        waves = product(jnp.cos(jnp.sum(path.frequencies * x, axis=1) + path.phases), path.gains)
+        return self.centre + product(
+            waves + product(self._with_runs(x), path.weights), self.loadings
+        )
 
     def left_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Each run's outputs less their prediction from the other runs, and that gap's sd."""
@@ -86,10 +89,6 @@ class GaussianProcess(Module):
         precision = np.sum(np.asarray(self.inverse_root) ** 2, axis=0)[present, None]
         errors = np.asarray(self.weights)[present] / precision @ loadings
         return errors, np.sqrt(np.sum(loadings**2, axis=0) / precision)
-
-
-def _times(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 def fit_process(

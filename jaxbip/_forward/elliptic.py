@@ -13,6 +13,7 @@ from jax.scipy import linalg
 
 from .._core.harmonics import HARMONICS, along_every_axis
 from .._core.inputs import epsilon
+from .._core.products import full_precision
 
 _MOST_DIRECT_CELLS = 32  # along an axis; beyond it conjugate gradients are faster
 _MOST_CG_STEPS, _LARGEST_JUMP = 60, 8.0
@@ -30,7 +31,7 @@ def solve_line(coefficient: jax.Array, widths: Any, loads: jax.Array) -> jax.Arr
 def solve_square(coefficient: jax.Array, loads: jax.Array) -> jax.Array:
     """Bilinear elements on a uniform mesh of the unit square. Derivatives are adjoint solves."""
     stencil, fixed = _Stencil(coefficient), jax.lax.stop_gradient(coefficient)
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         small = min(coefficient.shape) <= _MOST_DIRECT_CELLS
         solve = _factorised(fixed) if small else _iterative(fixed)
         return jax.lax.custom_linear_solve(stencil, loads, lambda _, b: solve(b), symmetric=True)

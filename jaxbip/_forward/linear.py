@@ -11,6 +11,7 @@ from jax.experimental import sparse
 from .._core.functions import Function, frozen
 from .._core.inputs import PyTree, as_count, as_finite, on_device
 from .._core.module import replaced
+from .._core.products import full_precision
 from .._model.forward import ForwardModel, as_prediction
 from .._model.problem import InverseProblem
 
@@ -56,7 +57,7 @@ class Linear(ForwardModel):
         if flat.size != unknowns:
             raise ValueError(f"Linear has {unknowns} columns, but u has {flat.size} entries")
         if not isinstance(self.operator, Function):
-            with jax.default_matmul_precision("highest"):
+            with full_precision():
                 return self.operator @ flat, False
         prediction = as_prediction(self.operator(u), "Linear's function")
         if prediction.size != outputs:

@@ -17,6 +17,7 @@ from .._batch.memory import MOST_STORED
 from .._core.harmonics import HARMONICS, along_every_axis, as_grid, interpolate
 from .._core.inputs import PyTree, Shape, as_finite, as_positive, is_traced, is_tracing, on_device
 from .._core.module import Module
+from .._core.products import product
 from .linear import Linear
 
 _MOST_ROWS = 64  # a product with these costs less than two transforms
@@ -92,7 +93,7 @@ class _Rows(Module):
 
     def __call__(self, u: PyTree) -> jax.Array:
         rows = self.rows.reshape(-1, math.prod(self.shape))
-        outputs = jnp.matmul(rows, _only_field(u, self.shape).ravel(), precision="highest")
+        outputs = product(rows, _only_field(u, self.shape).ravel())
         return outputs.reshape(self.rows.shape[: -len(self.shape)])
 
 

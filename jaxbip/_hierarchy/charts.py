@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from .._core.module import Module
+from .._core.products import product
+from .._optimise.conjugate import least_squares_form
 from .family import Family
 from .gaussian import FixedGaussian, Gaussian
 
@@ -83,7 +85,7 @@ class Quadratic(Chart):
         """The projected residual, less its linearisation."""
         problem = family.given(eta)
         outputs = problem.likelihood.outputs(problem.prior.to_u(z))[0].ravel()
-        residual = jnp.matmul(self.projection, outputs, precision="highest") - self.bias
+        residual = product(self.projection, outputs) - self.bias
         root_gain = jnp.sqrt(self.gain_and_offset(family, eta)[0])
         gap = root_gain * residual - (gaussian.seen(z) - gaussian.targets)
         return jnp.where(jnp.any(self.projection != 0, axis=1), gap, 0)
@@ -95,20 +97,6 @@ class Refitted(Chart):
     def gaussian(self, family: Any, eta: jax.Array) -> Gaussian:
         rows, targets, floor = least_squares_form(family.given(eta))
         return Gaussian.from_rows(rows, targets, floor + family.constant(eta))
-
-
-def least_squares_form(problem: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """R, t and c with Phi = c + |R z - t|^2 / 2, for the fewer of data and unknowns as rows."""
-    origin = jnp.zeros(problem.prior.dimension)
-
-    def residual(z: jax.Array) -> jax.Array:
-        return problem.likelihood.residual(problem.prior.to_u(z))
-
-    start = residual(origin)
-    if len(start) <= len(origin):
-        return jax.jacrev(residual)(origin), -start, jnp.zeros(())
-    triangle = jnp.linalg.qr(jnp.c_[jax.jacfwd(residual)(origin), -start], mode="r")
-    return triangle[:-1, :-1], triangle[:-1, -1], triangle[-1, -1] ** 2 / 2
 
 
 class Frozen(Chart):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._core.products import product
 from .._optimise.roots import Root
 
 
@@ -27,16 +28,16 @@ class Gaussian(NamedTuple):
 
     @classmethod
     def from_rows(cls, rows: jax.Array, targets: Any, offset: Any) -> "Gaussian":
-        lower = jnp.linalg.cholesky(jnp.eye(len(rows)) + _product(rows, rows.T))
+        lower = jnp.linalg.cholesky(jnp.eye(len(rows)) + product(rows, rows.T))
         return cls(jnp.ones(len(rows)), rows, lower, targets, offset)
 
     def seen(self, z: jax.Array) -> jax.Array:
         """C z."""
-        return self.lengths * (z if self.axes is None else _product(self.axes, z))
+        return self.lengths * (z if self.axes is None else product(self.axes, z))
 
     def _spread(self, c: jax.Array) -> jax.Array:
         """C' c."""
-        return self.lengths * c if self.axes is None else _product(self.lengths * c, self.axes)
+        return self.lengths * c if self.axes is None else product(self.lengths * c, self.axes)
 
     def _solve(self, c: jax.Array, shift: int = 0, transposed: bool = False) -> jax.Array:
         if self.lower.ndim == 1:
@@ -99,7 +100,3 @@ class FixedGaussian(NamedTuple):
 
     def informed_share(self) -> jax.Array:
         return jnp.full_like(self.centre, 0.5)
-
-
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core.inputs import epsilon
+from .._core.products import full_precision
 from .._core.randomness import quick_normals
 from .._mcmc.kernel import chosen
 from .charts import Atlas
@@ -57,7 +58,7 @@ def _root(residual: Any, size: int) -> jax.Array:
         return (carry[0] < _MOST_ITERATIONS) & (carry[2] @ carry[2] > tolerance**2)
 
     start = 0, jnp.zeros(size), jnp.ones(size), jnp.eye(size), jnp.zeros(size)
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         _, x, value, *_ = jax.lax.while_loop(unsolved, iterate, start)
     return jnp.where(value @ value <= tolerance**2, x, jnp.nan)
 

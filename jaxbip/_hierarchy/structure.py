@@ -10,7 +10,8 @@ from .._batch.memory import MOST_STORED
 from .._core.derivatives import depends_on_first
 from .._core.inputs import epsilon
 from .._forward.linear import Linear
-from .charts import Anchor, Atlas, Chart, Quadratic, Refitted, least_squares_form
+from .._optimise.conjugate import least_squares_form
+from .charts import Anchor, Atlas, Chart, Quadratic, Refitted
 from .family import Family
 from .shorthand import Shorthand
 

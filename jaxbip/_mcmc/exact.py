@@ -8,17 +8,25 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._core.derivatives import linearised
-from .._core.inputs import epsilon
+from .._core.inputs import epsilon, float_dtype
+from .._core.products import full_precision
+from .._optimise.conjugate import fits_densely
 from .._optimise.gauss_newton import conjugate_gradients
 from .._optimise.search import Survey
 from .folding import folded
 
-_MOST_CG_STEPS, _BLOCK_NUMBERS = 5000, 2**23
+_MOST_CG_STEPS, _BLOCK_NUMBERS, _HOST_DRAWS = 5000, 2**23, 512
 
 
 def exact_draws(found: Survey, chains: int, key: jax.Array, first: int, last: int) -> np.ndarray:
     """White draws from number `first` on, as (chain, draw, dimension): as many as a block holds."""
     mode = found.modes[0]
+    if fits_densely(found.problem):  # the factor is exact
+        block, skip = divmod(first, _HOST_DRAWS)
+        generator = np.random.default_rng([*np.asarray(jax.random.key_data(key)), block])
+        normals = generator.standard_normal((_HOST_DRAWS, chains, len(mode.point)))
+        points = mode.point + mode.factor.times(normals[skip : skip + last - first])
+        return points.swapaxes(0, 1).astype(float_dtype())
     shared = jax.device_put((folded(found.problem), mode.point, mode.factor, key))
     most = max(1, _BLOCK_NUMBERS // (chains * len(mode.point)))
     numbers = np.arange(chains)[:, None] + chains * np.arange(first, min(last, first + most))
@@ -50,6 +58,6 @@ def perturbed_solution(problem: Any, start: jax.Array, times: Any, key: jax.Arra
         return jax.linear_transpose(times, start)(v)[0]
 
     load = -transposed(start + normals[:size] + pull(residual + normals[size:]))
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         x, squared = conjugate_gradients(product, load, goal, _MOST_CG_STEPS)
     return jnp.where(squared <= goal, start + times(x), jnp.nan)

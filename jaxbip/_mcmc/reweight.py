@@ -3,13 +3,13 @@
 import dataclasses
 
 import numpy as np
+from numpyro.diagnostics import effective_sample_size
 from scipy import special
 
 from .._batch.engine import map_rows
 from .._core.inputs import as_count
 from .._model.forward import OutOfSteps
 from .._model.problem import InverseProblem, check_problem, white_potential
-from .diagnostics import bulk_ess
 from .samples import Samples
 
 
@@ -62,7 +62,9 @@ def reweight(
     if not np.isfinite(dear).any():
         raise RuntimeError("the exact potential is infinite at every draw")
     weights = special.softmax(np.where(np.isfinite(dear), cheap - dear, -np.inf).astype(float))
-    independent = min(1.0, bulk_ess(samples.monitors[:, chosen]).min() / len(points))
+    independent = min(
+        1.0, np.nan_to_num(effective_sample_size(samples.monitors[:, chosen])).min() / len(points)
+    )
     u = exact.prior.named(exact.prior.to_u_rows(points))
     return Reweighted(
         u, weights, float(independent / np.sum(weights**2)), int(np.sum(~np.isfinite(dear)))

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 
+from .._core.products import precision
+
 GAUSSIAN = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 
 
@@ -58,7 +60,7 @@ class _Correlate:
         self.mean, self.factor = mean, factor
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.mean + jnp.einsum("...ij,...j->...i", self.factor, x, precision="highest")
+        return self.mean + jnp.einsum("...ij,...j->...i", self.factor, x, precision=precision())
 
     def inv(self, y: jax.Array) -> jax.Array:
         factor = jnp.broadcast_to(self.factor, y.shape + y.shape[-1:])

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._batch.engine import map_rows
 from .._batch.memory import require_memory
 from .._core.harmonics import HARMONICS, along_every_axis, as_grid, grid_points, ordered_modes
 from .._core.inputs import (
@@ -21,9 +22,11 @@ from .._core.inputs import (
     check_choice,
     epsilon,
     is_traced,
+    is_tracing,
     on_device,
     squeezed,
 )
+from .._core.products import product
 from .blocks import Block
 from .coefficients import COEFFICIENTS
 
@@ -88,8 +91,13 @@ class Field(Block):
 
     def sample(self, key: Any, shape: Shape = ()) -> jax.Array:
         """Draws whose leading coefficients do not depend on the number of coefficients."""
-        w = jax.random.normal(as_key(key), (self.dimension, math.prod(shape)))
-        return _to_u_columns(self, w).reshape(*shape, *self.shape)
+        shared, numbers = (self, as_key(key)), np.arange(math.prod(shape))
+        require_memory(len(numbers) * math.prod(self.shape), f"{len(numbers)} draws of a field")
+        if is_tracing(shared) or not len(numbers):
+            draws = jax.vmap(_draw, (None, 0))(shared, numbers)
+        else:
+            draws = on_device(map_rows(_draw, shared, numbers))
+        return draws.reshape(*shape, *self.shape)
 
     def _set_mean(self, mean: Any, points: Any) -> None:
         if callable(mean):
@@ -103,9 +111,9 @@ class Field(Block):
         self.mean = on_device(mean.reshape(self.shape if mean.size > 1 else ()))
 
 
-@jax.jit
-def _to_u_columns(field: Field, w: jax.Array) -> jax.Array:
-    return jax.vmap(field.to_u, 1)(w)
+def _draw(shared: Any, number: Any) -> jax.Array:
+    field, key = shared
+    return field.to_u(jax.random.normal(jax.random.fold_in(key, number), field.white_shape))
 
 
 class SeriesField(Field):
@@ -290,10 +298,10 @@ class KarhunenLoeveField(Field):
         self._set_mean(mean, self.points)
 
     def synthesise(self, coefficients: jax.Array) -> jax.Array:
-        return jnp.matmul(coefficients, self.vectors, precision="highest")
+        return product(coefficients, self.vectors)
 
     def sum_of_squares(self, weights: jax.Array) -> jax.Array:
-        return jnp.matmul(weights, self.vectors**2, precision="highest")
+        return product(weights, self.vectors**2)
 
 
 def _numerical_rank(cov: np.ndarray, variances: np.ndarray) -> int:

@@ -36,7 +36,7 @@ class ForwardModel(Module):
 
     def map(self, points: PyTree) -> jax.Array:
         """G at values of u along a first axis, in chunks on all cores."""
-        rows = jax.tree.map(np.asarray, as_unknown(points))
+        rows = as_unknown(points, np.asarray)
         frozen = self.frozen(jax.tree.map(lambda leaf: on_device(leaf[0]), rows))
         return jax.tree.map(on_device, map_rows(_prediction, frozen, rows))
 

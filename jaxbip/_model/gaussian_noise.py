@@ -19,6 +19,7 @@ from .._core.inputs import (
     squeezed,
 )
 from .._core.module import Module, replaced
+from .._core.products import full_precision, product
 from .observations import Observations
 
 
@@ -67,7 +68,7 @@ class Whitening(Module):
 
     def __call__(self, residual: jax.Array) -> jax.Array:
         if self.dense:
-            return jnp.matmul(self.factor, residual.reshape(-1), precision="highest")
+            return product(self.factor, residual.reshape(-1))
         return self.factor * residual
 
 
@@ -129,7 +130,7 @@ class GaussianObservations(Observations):
 def _whitening(noise: GaussianNoise, observed: jax.Array, u: PyTree) -> Whitening:
     value = jnp.asarray(value_at(noise.value, u), float)
     if noise.is_dense(value, observed.size):
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             factor = _dense_factor(value, noise.kind, observed.reshape(-1))
         return Whitening(factor, -jnp.sum(jnp.log(jnp.diagonal(factor))), dense=True)
     value = jnp.where(observed, per_datum(value, noise.kind, observed.shape), 1)

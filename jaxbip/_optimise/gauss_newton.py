@@ -14,6 +14,7 @@ import optax
 from .._batch.memory import MOST_STORED
 from .._core.derivatives import linearised
 from .._core.inputs import PyTree, epsilon, tree_size
+from .._core.products import full_precision
 from .._model.likelihood import infinite_if_invalid
 from .._model.problem import InverseProblem
 from .iteration import Descent, energy_slack
@@ -133,7 +134,7 @@ def gauss_newton(
 
     zero = jnp.zeros((), start.dtype)
     unseen = _State(start, zero, 0 * start, 0 * start, zero, zero, jnp.array(False))
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         end = jax.lax.while_loop(running, iterate, (0, 0, zero, unseen))[3]
     point = jnp.where(end.settled, end.point + end.length * end.direction, end.point)
     return Descent(point, end.energy, end.gradient, end.decrement < close)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core.inputs import epsilon
+from .._core.products import full_precision
 from .._model.problem import InverseProblem
 from .descent import FEW_UNKNOWNS, energy_of
 from .gauss_newton import conjugate_gradients
@@ -17,7 +18,7 @@ def attached(problem: InverseProblem, w: jax.Array) -> jax.Array:
     """The mode w of the density of u, with dw = -H^-1 d(gradient) for the full Hessian H."""
     gradient = jax.grad(lambda w: energy_of(problem, 1.0, w))
     solve = _dense_solve if len(w) <= FEW_UNKNOWNS else _iterative_solve
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return jax.lax.custom_root(gradient, w, lambda _, w: w, solve)
 
 

@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from .._batch.memory import require_memory
 from .._core.inputs import PyTree, as_count, as_key, check_choice, host_generator
 from .._core.module import Module
+from .._core.products import product
 from .._model.prior import Prior
 from .._model.problem import InverseProblem, check_problem
 from .curvature import Mode, examine
@@ -115,7 +116,7 @@ def _to_u_derivative(prior: Prior, w: jax.Array, rows: jax.Array) -> jax.Array:
 @jax.jit
 def _covariance(prior: Prior, w: jax.Array, factor: jax.Array) -> jax.Array:
     rows = _to_u_derivative(prior, w, factor.T)
-    return jnp.matmul(rows.T, rows, precision="highest")
+    return product(rows.T, rows)
 
 
 @jax.jit

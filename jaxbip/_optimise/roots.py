@@ -9,6 +9,7 @@ import numpy as np
 
 from .._batch.memory import require_memory
 from .._core.module import Module, replaced
+from .._core.products import full_precision
 
 
 class Root(Module):
@@ -111,5 +112,5 @@ def stacked(roots: Sequence[Any]) -> Root:
 
 
 def _product(a: Any, b: Any) -> Any:
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return a @ b

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from .._core.inputs import is_traced
+from .._core.inputs import host_generator, is_traced
 from .._core.memo import remembered
 from .._core.module import replaced
 from .._forward.linear import is_linear_gaussian
 from .._model.effort import with_enough_steps
 from .._model.problem import InverseProblem
+from .conjugate import fits_densely, white_posterior
 from .curvature import Mode, examine
 from .descent import FEW_UNKNOWNS, MAX_STEPS, Landscape
 from .low_rank import low_rank_mode
@@ -79,6 +80,8 @@ def survey(problem: InverseProblem, key: Any = None) -> Survey:
 
 
 def _survey(problem: InverseProblem, key: Any) -> Survey:
+    if is_linear_gaussian(problem) and fits_densely(problem):
+        return _solved(problem, key)
     starts = search_effort(problem)[1]
     scouts = Scouts(problem, key, of_u=False, starts=starts)
     if is_linear_gaussian(problem):  # its energy is convex
@@ -117,6 +120,16 @@ def _survey(problem: InverseProblem, key: Any) -> Survey:
     ends = np.array([*(mode.point for mode in modes), *(point for _, point in others)])
     minima = ends[np.unique(leaders(ends, scouts.landscape.scale))]
     return Survey(scouts.landscape, modes, minima, scouts.points, scouts.energies)
+
+
+def _solved(problem: InverseProblem, key: Any) -> Survey:
+    """A small linear-Gaussian problem needs one factorisation, and no search."""
+    (mean, root, misfit), size = white_posterior(problem), problem.prior.dimension
+    offset = size * np.log(2 * np.pi) / 2 + misfit
+    mode = Mode(mean, offset, root, root, True, True)
+    scouts = host_generator(key).standard_normal((search_effort(problem)[0], size))
+    energies = offset + np.sum(root.solve(scouts - mean) ** 2, axis=1) / 2
+    return Survey(Landscape(problem, np.ones(size)), [mode], mean[None], scouts, energies)
 
 
 def _mode_near(point: np.ndarray, scouts: Scouts) -> Mode:

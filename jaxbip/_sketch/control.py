@@ -18,6 +18,7 @@ from .._batch.memory import lanes_for
 from .._core.derivatives import linearised
 from .._core.inputs import PyTree
 from .._core.module import Module, replaced
+from .._core.products import product
 from .._model.likelihood import DataLikelihood
 from .law import Fluctuation, half_square
 from .linearisation import Linearisation, flat_residual
@@ -141,4 +142,4 @@ def _expand(likelihood: DataLikelihood, linearisation: Linearisation, curved: bo
         directions,
         batch_size=min(max(len(directions), 1), lanes_for(size + len(origin))),
     )
-    return Expansion(value, slope, jnp.matmul(directions, products.T, precision="highest"))
+    return Expansion(value, slope, product(directions, products.T))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._core.inputs import on_device
 from .._core.module import Module
+from .._core.products import product
 from .._core.subspaces import new_directions
 from .._model.likelihood import Likelihood
 from .linearisation import Linearisation, data_directions
@@ -35,5 +35,5 @@ def split(deflation: Deflation | None, residual: jax.Array) -> tuple[jax.Array, 
     """Q' r and (I - Q Q') r."""
     if deflation is None:
         return residual[:0], residual
-    kept = jnp.matmul(deflation.basis, residual, precision="highest")
-    return kept, residual - jnp.matmul(kept, deflation.basis, precision="highest")
+    kept = product(deflation.basis, residual)
+    return kept, residual - product(kept, deflation.basis)

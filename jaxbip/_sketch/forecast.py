@@ -11,6 +11,7 @@ from scipy import special
 
 from .._batch.engine import map_rows
 from .._core.module import replaced
+from .._core.products import full_precision
 from .._optimise.curvature import Mode
 from .._optimise.search import NEGLIGIBLE_ENERGY, Survey
 from .kinds import Variance
@@ -154,7 +155,7 @@ def _moments(shared: Any, w: jax.Array) -> _Moments:
 
 def _symmetric_square(a: jax.Array, b: jax.Array) -> jax.Array:
     """The squared Frobenius norm of (A B' + B A') / 2, through the smaller of its two forms."""
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         if len(a) < a.shape[1]:
             return jnp.sum((a @ b.T + b @ a.T) ** 2) / 4
         cross = a.T @ b

@@ -16,6 +16,7 @@ import scipy.fft
 
 from .._core.inputs import PyTree, epsilon
 from .._core.module import Module
+from .._core.products import product
 from .._core.randomness import random_words
 
 _DENSE_BLOCK, _SPARSE_BLOCK, _LONGEST_BLOCK = 2**19, 2**21, 2**20
@@ -67,7 +68,7 @@ class Gaussian(Kind):
         return normals.reshape(self.size, length)
 
     def apply(self, block: jax.Array, x: jax.Array) -> jax.Array:
-        return jnp.matmul(block, x, precision="highest") / math.sqrt(self.size)
+        return product(block, x) / math.sqrt(self.size)
 
     def numbers(self, length: int) -> int:
         return self.size * length
@@ -84,7 +85,7 @@ class Rademacher(Kind):
 
     def apply(self, block: jax.Array, x: jax.Array) -> jax.Array:
         signs = _unpacked_signs(block, len(x))
-        return jnp.matmul(signs, x, precision="highest") / math.sqrt(self.size)
+        return product(signs, x) / math.sqrt(self.size)
 
     def numbers(self, length: int) -> int:
         return self.size * math.ceil(length / 64)

@@ -11,6 +11,7 @@ from .._batch.engine import map_rows
 from .._batch.memory import MOST_STORED, require_memory
 from .._core.inputs import float_dtype
 from .._core.memo import remembered
+from .._core.products import product
 from .._model.law import Points
 from .._model.likelihood import Likelihood
 from .matrix import Sketch
@@ -55,7 +56,7 @@ def _sketched_misfits(shared: Any, number: jax.Array) -> jax.Array:
     if coefficients is not None:
         if kind.size > 4 * len(coefficients):
             sketched = jnp.linalg.qr(sketched, mode="r")
-        sketched = jnp.matmul(sketched, coefficients, precision="highest")
+        sketched = product(sketched, coefficients)
     return jnp.sum(sketched**2, axis=0) / 2
 
 

@@ -68,7 +68,7 @@ class Reference:
         if proposal.efficiency >= LEAST_EFFICIENCY:
             count = max(points or 1024, math.ceil(_EFFECTIVE_POINTS / proposal.efficiency))
             drawn = checkpoint.pinned("points", _drawn(proposal.mixture, count, generator))
-            self.rule = self._rule_at(*drawn, proposal.method, proposal.mixture)
+            self.rule = self._rule_at(drawn, proposal.method, proposal.mixture)
         else:
             self.mixture = None
             self.rule = self._rule_on_draws(posterior_blocks(problem, generator), checkpoint)
@@ -87,9 +87,10 @@ class Reference:
     def rule_from(
         self, mixture: Mixture, count: int, generator: np.random.Generator, method: str
     ) -> Rule:
-        return self._rule_at(*_drawn(mixture, count, generator), method, mixture)
+        return self._rule_at(_drawn(mixture, count, generator), method, mixture)
 
-    def _rule_at(self, points: Any, log_proposal: Any, method: str, mixture: Mixture) -> Rule:
+    def _rule_at(self, drawn: Any, method: str, mixture: Mixture) -> Rule:
+        points, log_proposal = drawn
         density = density_at(self.problem, points)
         density.require_solved(log_proposal)
         log_base, log_exact = density.log_prior - log_proposal, density.log_posterior - log_proposal
