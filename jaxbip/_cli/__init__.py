@@ -1,6 +1,7 @@
 """The `jaxbip` command."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -12,7 +13,7 @@ from . import hierarchy, sample, saved, study
 
 def command() -> None:
     """The installed command, which keeps compiled programs between runs."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxbip"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         jax.config.update("jax_compilation_cache_max_size", 2**30)

@@ -16,7 +16,7 @@ from .._model.problem import InverseProblem
 from .._sketch.choice import KINDS
 from .._sketch.sketch import sketch
 from .._study.choice import choose_size
-from .._study.convergence import convergence_study
+from .._study.convergence import check_family, convergence_study
 from .._study.curve import MARGIN, as_tolerance
 from .._study.results import Study
 from .options import (
@@ -126,13 +126,16 @@ def _plan(options: argparse.Namespace) -> _Plan:
 
 def _own_plan(found: Any, options: argparse.Namespace) -> _Plan:
     _refuse(options, *_SOLVER_OPTIONS, *_SKETCH_OPTIONS)
-    parts: Any = (None, found) if callable(found) else found
+    parts = (None, found) if callable(found) else found
     if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
         raise ValueError(f"{options.problem} is a {type(found).__name__}; see jaxbip study --help")
-    if not len(sizes := options.sizes or [*parts, ()][2]):
+    problem: Any
+    problem, family, *given = parts
+    if not len(sizes := options.sizes or next(iter(given), ())):
         raise argparse.ArgumentTypeError(f"{options.problem} needs --sizes")
-    approximate = functools.cache(parts[1]) if callable(parts[1]) else parts[1]
-    problem: Any = parts[0] or getattr(approximate(sizes[0]), "exact", None)
+    check_family(family)
+    approximate = functools.cache(family)
+    problem = problem or getattr(approximate(sizes[0]), "exact", None)
     return _Plan(problem, approximate, sizes, "", "size N")
 
 

@@ -24,7 +24,7 @@ _POINTS, _MOST_DEPTH = 8, 4
 def digest(*parts: Any) -> str:
     hashed = hashlib.sha256()
     for part in parts:
-        hashed.update(part.encode() if isinstance(part, str) else np.ascontiguousarray(part))
+        hashed.update(part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data)
     return hashed.hexdigest()
 
 

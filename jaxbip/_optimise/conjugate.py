@@ -41,7 +41,9 @@ def white_posterior(problem: InverseProblem) -> tuple[np.ndarray, DenseRoot, flo
     if not (np.isfinite(rows).all() and np.isfinite(targets).all()):
         raise RuntimeError("the linear model or the prior is not finite")
     size = rows.shape[1]
-    triangle = np.linalg.qr(np.block([[rows, targets[:, None]], [np.eye(size, size + 1)]]), "r")
+    triangle: Any = np.linalg.qr(
+        np.block([[rows, targets[:, None]], [np.eye(size, size + 1)]]), "r"
+    )
     root = linalg.solve_triangular(triangle[:size, :size], np.eye(size))
     return (
         root @ triangle[:size, size],

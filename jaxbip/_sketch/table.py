@@ -62,7 +62,7 @@ def _sketched_misfits(shared: Any, number: jax.Array) -> jax.Array:
 
 def _gram_root(residuals: Residuals) -> np.ndarray:
     """A matrix with few rows whose columns have the inner products of the residuals."""
-    triangle = np.linalg.qr(np.asarray(residuals.columns, float), mode="r")
+    triangle: Any = np.linalg.qr(np.asarray(residuals.columns, float), mode="r")
     return triangle if residuals.coefficients is None else triangle @ residuals.coefficients
 
 

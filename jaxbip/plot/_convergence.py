@@ -12,6 +12,7 @@ def convergence(study: Any, ax: Any = None) -> Any:
     ax = axes_or_new(ax)
     ax.set(
         xscale="log",
+        xlim=(study.sizes.min() / 1.2, study.sizes.max() * 1.2),
         yscale="log",
         xlabel="size N",
         ylabel="Hellinger distance from the exact posterior",
