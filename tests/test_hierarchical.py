@@ -303,3 +303,16 @@ PLAIN = jb.problems.linear_gaussian(2, 3)
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_constructors_pass_through_jit_and_grad():
+    def log_likelihood(data, rate):
+        problem = jb.InverseProblem(PLAIN.prior, PLAIN.forward, data, jb.GaussianNoise(0.3))
+        short = jb.Hierarchical.of(problem, noise_precision=dist.Gamma(2.0, rate))
+        built = jb.Hierarchical(
+            {"a": dist.Gamma(2.0, rate)}, lambda h: short.at({"lambda": h["a"]})
+        )
+        return built.at({"a": 4.0}).log_likelihood(np.zeros(2))
+
+    slope = jax.jit(jax.grad(log_likelihood))(np.arange(3.0), 1.0)
+    np.testing.assert_allclose(slope, -4 * np.arange(3.0))

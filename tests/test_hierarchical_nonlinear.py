@@ -8,7 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import special, stats
-from support import assert_expectation, autocorrelation_time
+from support import assert_expectation, autocorrelation_time, run_python
 
 import jaxbip as jb
 
@@ -145,3 +145,28 @@ def test_a_sketch_with_unknown_noise_scales_each_realisation():
     log_density = 2 * LOGS[:, None] - 20 * np.log1p(np.exp(LOGS)[:, None] * misfits / 20)
     log_density += np.asarray(jax.vmap(exact.prior.log_prob)(LINE))
     assert_joint_law(jb.sample(problem, key=KEY).draws, "lambda", log_density, LINE)
+
+
+@pytest.mark.parametrize("kind", ["ODE", "BlackBox"])
+def test_solvers_and_simulators(kind):
+    ode = jb.ODE(lambda t, z, u: u * z, 1.0, [1.0])
+    forward = ode if kind == "ODE" else jb.BlackBox(lambda u: np.exp([u]), 1)
+    problem = jb.InverseProblem(dist.Normal(), forward, 3.0, jb.GaussianNoise(0.3))
+    samples = jb.sample(
+        jb.Hierarchical.of(problem, amplitude=GAMMA), key=KEY, warmup=100, draws=300
+    )
+    log_density = gaussian_prior(LINE**2, 1) + stats.norm.logpdf(3, np.exp(LINE), 0.3)
+    assert_joint_law(samples.draws, "delta", log_density, LINE)
+
+
+def test_float32_agrees():
+    code = """
+import json, numpy as np, jaxbip as jb
+problems = (jb.problems.hierarchical_amplitude(127, seed=None, nonlinear=n) for n in (False, True))
+print(json.dumps([np.log(jb.sample(p, key=0, draws=500).draws["delta"]).tolist() for p in problems]))
+"""
+    linear, curved = run_python(code, JAX_ENABLE_X64="0")
+    assert_expectation(linear, -0.4689)
+    problem = jb.problems.hierarchical_amplitude(127, seed=None, nonlinear=True)
+    double = np.log(jb.sample(problem, key=KEY, draws=500).draws["delta"])
+    assert_expectation(curved - double, 0)

@@ -135,7 +135,7 @@ def _own_plan(found: Any, options: argparse.Namespace) -> _Plan:
         raise argparse.ArgumentTypeError(f"{options.problem} needs --sizes")
     check_family(family)
     approximate = functools.cache(family)
-    problem = problem or getattr(approximate(sizes[0]), "exact", None)
+    problem = problem or getattr(approximate(min(sizes)), "exact", None)
     return _Plan(problem, approximate, sizes, "", "size N")
 
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from scipy import linalg
 
 from .._batch.memory import require_memory
 from .._core.inputs import epsilon, tree_size
 from .._forward.linear import is_linear_gaussian
 from .._model.prior import same_prior
 from .._model.problem import InverseProblem
+from .._optimise.conjugate import white_posterior
 from .comparison import Comparison
 from .result import FLOOR_MARGIN, Distance, Estimate, resolve
 
@@ -60,30 +60,21 @@ def gaussian_posterior(
     """The mean of u or of w, a root of its covariance, and their rounding error in sds."""
     size, outputs = problem.prior.dimension, problem.forward.shape[0]
     require_memory(4 * (size + outputs) * size, "the dense posterior covariance")
-    residual, slope, centre, prior_root = (np.asarray(part, float) for part in _linearise(problem))
-    if white:
-        centre, prior_root = np.zeros(size), np.eye(size)
-    orthogonal, triangle = np.linalg.qr(np.vstack([slope, np.eye(size)]))
-    white_root = linalg.solve_triangular(triangle, np.eye(size))
-    mean = centre - prior_root @ (white_root @ (orthogonal[: len(residual)].T @ residual))
-    root = prior_root @ white_root
-    in_sds = np.abs(triangle if white else np.linalg.pinv(root, 0))
-    magnitude = np.linalg.norm(in_sds @ (np.abs(mean) + np.abs(root).sum(axis=1)))
-    return mean, root, epsilon() * float(magnitude + np.linalg.norm(residual))
+    white_mean, white_root, least = white_posterior(problem)
+    mean, root, in_sds = white_mean, white_root.matrix, white_root.inverse
+    if not white:
+        centre, prior_root = (np.asarray(part, float) for part in _prior_moments(problem.prior))
+        mean, root = centre + prior_root @ mean, prior_root @ root
+        in_sds = np.linalg.pinv(root, 0)
+    magnitude = np.linalg.norm(np.abs(in_sds) @ (np.abs(mean) + np.abs(root).sum(axis=1)))
+    residual = np.hypot((2 * least) ** 0.5, np.linalg.norm(white_root.solve(white_mean)))
+    return mean, root, epsilon() * float(magnitude + residual)
 
 
 @jax.jit
-def _linearise(problem: Any) -> tuple[jax.Array, ...]:
-    def residual(w: jax.Array) -> jax.Array:
-        return problem.likelihood.residual(problem.prior.to_u(w))
-
+def _prior_moments(prior: Any) -> tuple[jax.Array, jax.Array]:
     def flat_u(w: jax.Array) -> jax.Array:
-        return ravel_pytree(problem.prior.to_u(w))[0]
+        return ravel_pytree(prior.to_u(w))[0]
 
-    origin = jnp.zeros(problem.prior.dimension)
-    return (
-        residual(origin),
-        jax.jacfwd(residual)(origin),
-        flat_u(origin),
-        jax.jacfwd(flat_u)(origin),
-    )
+    origin = jnp.zeros(prior.dimension)
+    return flat_u(origin), jax.jacfwd(flat_u)(origin)

@@ -15,7 +15,7 @@ from .._core.inputs import on_device
 from .._forward.black_box import BlackBox
 from .._model.bijections import unwrapped
 from .._model.gaussian_noise import GaussianNoise
-from .._model.identity import identity_of
+from .._model.identity import prior_identity
 from .._model.problem import InverseProblem, check_problem
 from .._storage import netcdf
 from .law import Emulation
@@ -32,9 +32,7 @@ def emulator_groups(emulator: Any) -> dict[str, Any]:
     exact, law = emulator.exact, emulator.law
     runs = {name: getattr(emulator, name) for name in ("white_points", "outputs", "used")}
     facts = {"of_potential": law.of_potential, "named": isinstance(exact.prior.blocks, dict)}
-    facts |= {"prior": identity_of(exact)["prior"]} | (
-        {} if exact.data is None else {"data": exact.data}
-    )
+    facts |= {"prior": prior_identity(exact)} | ({} if exact.data is None else {"data": exact.data})
     groups = {
         "runs": netcdf.variables(runs, "run"),
         "points": netcdf.variables(exact.prior.named(emulator.points), "run"),
@@ -68,7 +66,7 @@ def emulator_parts(tree: Any, problem: Any) -> tuple[Any, ...]:
     if problem is None:
         problem = _problem_without_its_model(tree, facts, runs["outputs"].shape[1:])
     check_problem(problem)
-    prior = identity_of(problem)["prior"]
+    prior = prior_identity(problem)
     if prior.shape != facts["prior"].shape or not np.allclose(
         prior, facts["prior"], 1e-4, 1e-6, True
     ):

@@ -118,7 +118,7 @@ class Built(Family):
 
     def __init__(self, hyperprior: Any, build: Any):
         self.hyperprior, function = as_hyperprior(hyperprior), Function(build, "build")
-        h = self.hyperprior.to_u_compiled(self.origin)
+        h = _values(self.hyperprior, self.origin)
         if not isinstance(probe := build(h), InverseProblem):  # eager, so that values are checked
             raise ValueError(
                 f"build must return an InverseProblem, got {type(probe).__name__}; for a "
@@ -148,6 +148,9 @@ class Built(Family):
             return value + likelihood.constant
 
         return misfit
+
+
+_values = jax.jit(Prior.to_u)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from .._core.inputs import on_device
+from .._core.inputs import is_traced, on_device
 from .._core.module import replaced
 from .._mcmc.estimated import Estimated
 from .._model.bijections import unwrapped
@@ -181,7 +181,9 @@ def _check_laws(laws: dict[str, Any]) -> None:
         if not isinstance(law, dist.Distribution) or np.prod(law.shape()) != 1:
             raise ValueError(f"{argument} must be a NumPyro distribution of a number, got {law!r}")
         lowest = getattr(law.support, "lower_bound", -1)
-        if law.support.is_discrete != whole or np.any(np.asarray(lowest) < 0):
+        if law.support.is_discrete != whole or (
+            not is_traced(lowest) and np.any(np.asarray(lowest) < 0)
+        ):
             wanted = "counts" if whole else "positive real numbers"
             raise ValueError(f"{argument} must be a law of {wanted}, got {type(law).__name__}")
 
@@ -198,11 +200,15 @@ def _check_prior(prior: Prior, laws: dict[str, Any]) -> None:
         raise ValueError(f"truncation needs a prior with one Gaussian part, got {len(blocks)}")
 
 
-def _noise_level(problem: Any) -> tuple[float, float, float]:
+def _noise_level(problem: Any) -> tuple[Any, Any, Any]:
     """The number of data, their mean precision, and the likelihood's constant."""
     observations = getattr(problem.likelihood, "observations", None)
     if type(observations) is not GaussianObservations or observations.fixed is None:
         raise ValueError("noise_precision needs data with GaussianNoise that does not depend on u")
-    count, log_scale = float(np.sum(observations.observed)), float(observations.fixed.log_scale)
+    xp: Any = jnp if is_traced(observations) else np
+    count, log_scale = (
+        1.0 * xp.sum(xp.asarray(observations.observed)),
+        xp.asarray(observations.fixed.log_scale),
+    )
     constant = count / 2 * np.log(2 * np.pi) + log_scale
-    return count, np.exp(-2 * log_scale / max(count, 1)), constant
+    return count, xp.exp(-2 * log_scale / xp.maximum(count, 1)), constant

@@ -13,6 +13,7 @@ from .._forward.linear import is_linear_gaussian
 from .._model.likelihood import Likelihood
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
+from .._optimise.conjugate import least_squares_form
 
 _MOST_DATA = 64  # a product with their rows costs less than a field's transform
 
@@ -41,8 +42,5 @@ def folded(problem: InverseProblem) -> InverseProblem:
 
 @jax.jit
 def _fold(problem: InverseProblem) -> _Folded:
-    def residual(w: jax.Array) -> jax.Array:
-        return problem.likelihood.residual(problem.prior.to_u(w))
-
-    origin = jnp.zeros(problem.prior.dimension)
-    return _Folded(residual(origin), jax.jacrev(residual)(origin))
+    rows, targets, _ = least_squares_form(problem)
+    return _Folded(-targets, rows)

@@ -38,17 +38,24 @@ def run_identity(kind: str, key: Any, problem: Any, **settings: Any) -> dict[str
     return common | {f"setting of {n}": x for n, x in settings.items()} | identity_of(problem)
 
 
+def _prior_of(problem: Any) -> Any:
+    return (problem.exact if isinstance(problem, RandomProblem) else problem).prior
+
+
+def prior_identity(problem: Any) -> np.ndarray:
+    points = probes((prior := _prior_of(problem)).dimension)
+    u = [x.reshape(_POINTS, -1)[:, :64] for x in jax.tree.leaves(prior.to_u_rows(points))]
+    return np.column_stack([*u, map_rows(_log_prior, problem, points)])
+
+
 def identity_of(problem: Any) -> dict[str, Any]:
-    prior = (problem.exact if isinstance(problem, RandomProblem) else problem).prior
-    points = probes(prior.dimension)
-    plain = problem
+    plain, points = problem, probes(_prior_of(problem).dimension)
     if hasattr(problem, "conditional"):
         plain = jax.jit(type(problem).conditional)(problem, points[0])[0]
     exact = plain.exact if isinstance(plain, RandomProblem) else plain
-    u = [x.reshape(_POINTS, -1)[:, :64] for x in jax.tree.leaves(prior.to_u_rows(points))]
     identity = {
         "data": "" if exact.data is None else digest(np.nan_to_num(exact.data, nan=np.pi)),
-        "prior": np.column_stack([*u, map_rows(_log_prior, problem, points)]),
+        "prior": prior_identity(problem),
     }
     if exact.is_external:
         identity["simulator"] = digest(*_code_of(exact.forward.runner.function, 0))
