@@ -163,7 +163,8 @@ def test_float32_agrees():
     code = """
 import json, numpy as np, jaxbip as jb
 problems = (jb.problems.hierarchical_amplitude(127, seed=None, nonlinear=n) for n in (False, True))
-print(json.dumps([np.log(jb.sample(p, key=0, draws=500).draws["delta"]).tolist() for p in problems]))
+runs = (jb.sample(problem, key=0, draws=500) for problem in problems)
+print(json.dumps([np.log(run.draws["delta"]).tolist() for run in runs]))
 """
     linear, curved = run_python(code, JAX_ENABLE_X64="0")
     assert_expectation(linear, -0.4689)
