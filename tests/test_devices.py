@@ -130,3 +130,14 @@ def test_only_accelerators_are_asked_for_the_highest_precision(backend, monkeypa
     problem = experiment.problem(forward=lambda u: np.ones((2, 2)) @ u)
     text = str(jax.make_jaxpr(jax.grad(problem.likelihood.potential))(np.ones(2)))
     assert "dot_general" in text and ("HIGHEST" in text) == (backend == "gpu")
+
+
+def test_batched_factorisations_on_every_core_do_not_hang():
+    code = """
+import faulthandler, jax.numpy as jnp, numpy as np, numpyro.distributions as dist, jaxbip as jb
+faulthandler.dump_traceback_later(300, exit=True)
+forward = lambda u: jnp.linalg.cholesky((2 + jnp.tanh(u)) * jnp.eye(48) + 1)[0]
+problem = jb.InverseProblem(dist.Normal(), forward, np.ones(48), jb.GaussianNoise(1))
+print(max(float(problem.forward.map(np.zeros(2048)).max()) for _ in range(40)))
+"""
+    assert run_python(code) == pytest.approx(3**0.5)

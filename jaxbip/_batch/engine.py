@@ -16,6 +16,7 @@ import numpy as np
 from .._core.inputs import PyTree, float_dtype
 from .devices import compiled, device_count, gathered, placed
 from .memory import footprint_of, lanes_for, power_of_two_above, require_memory, rows_for
+from .turns import taking_turns
 from .workers import on_cpu, run_all
 
 # Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
@@ -90,8 +91,10 @@ def each_chunk(
 ) -> list[Any]:
     """`use(first row, result)` for each chunk, whose result is on the device and may be padded."""
 
+    run = taking_turns(program)
+
     def work(start: int) -> Any:
-        return use(start, jax.block_until_ready(program(shared, _chunk(rows, start, size))))
+        return use(start, run(shared, _chunk(rows, start, size)))
 
     return run_all(work, range(0, row_count(rows), size))
 
@@ -128,7 +131,8 @@ def map_table(
     program = compiled(
         blockwise(evaluate, tile_height, tile_width), (False, True, False), **options
     )
-    draw, shared = compiled(vectorised(realise), (False, True)), placed(shared)
+    draw, shared = taking_turns(compiled(vectorised(realise), (False, True))), placed(shared)
+    run = taking_turns(program)
     table = np.empty((height, width), float_dtype())
     lefts = range(0, width, block_width)
     blocks = [(left, placed(_chunk(columns, left, block_width))) for left in lefts]
@@ -138,7 +142,7 @@ def map_table(
         noise = draw(shared, placed(_chunk(rows, top, block_height), split=True))
         for left, points in blocks[first : first + _BLOCKS_PER_TASK]:
             target = table[top : top + block_height, left : left + block_width]
-            values = gathered(program(shared, noise, points))
+            values = gathered(run(shared, noise, points))
             target[:] = values[: target.shape[0], : target.shape[1]]
             if bar is not None:
                 bar.update(target.size)
