@@ -111,7 +111,8 @@ def test_all_three_posteriors_converge():
     assert abs(study.marginal.distance[0] - marginals[0]) < 4 * study.marginal.stderr[0]
     table = -np.asarray(family[12].potentials(KEY, grid, 400)) - grid**2 / 2
     between = np.sqrt(np.mean(grid_distance(table[::2], table[1::2]) ** 2))
-    assert family[12].spread(realisations=400) == pytest.approx(between, rel=0.2)
+    spreads = [family[12].spread(key, realisations=100) for key in range(6)]
+    assert np.mean(np.square(spreads)) ** 0.5 == pytest.approx(between, rel=0.2)
 
 
 def pendulum(u):

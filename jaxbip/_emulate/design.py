@@ -20,7 +20,7 @@ from .._model.problem import InverseProblem, white_potential
 from .covariances import correlation
 from .process import GaussianProcess
 
-_PARTICLES, _MOVES, _FLATTER = 256, 3, 0.25
+_PARTICLES, _MOVES, FLATTER = 256, 3, 0.25
 
 
 def sobol(prior: Prior, count: int, generator: np.random.Generator) -> np.ndarray:
@@ -68,11 +68,11 @@ def particles(
 
 def weighted_particles(problem: InverseProblem, generator: np.random.Generator) -> Any:
     """Draws of the posterior, then of a flatter one at their weights, which reach minor modes."""
-    points = np.vstack([particles(problem, generator, power) for power in (1, _FLATTER)])
+    points = np.vstack([particles(problem, generator, power) for power in (1, FLATTER)])
     whole = problem.with_likelihood(_Tempered(problem.likelihood, np.asarray(1.0)))
     potentials = map_rows(white_potential, whole, points)
     weights = np.exp(
-        np.minimum(0, (1 - _FLATTER) * (np.median(potentials[:_PARTICLES]) - potentials))
+        np.minimum(0, (1 - FLATTER) * (np.median(potentials[:_PARTICLES]) - potentials))
     )
     return points, np.r_[np.ones(_PARTICLES), weights[_PARTICLES:]]
 

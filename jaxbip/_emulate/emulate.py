@@ -13,7 +13,7 @@ from .._batch.workers import progress_bar
 from .._core.inputs import PyTree, as_count, as_key, check_choice, child_key, host_generator
 from .._core.memo import remembered
 from .._distance.density import density_at
-from .._distance.estimators import squared_distances
+from .._distance.estimators import pooled_weights, squared_distances
 from .._model.identity import digest, run_identity
 from .._model.law import Points
 from .._model.likelihood import DataLikelihood
@@ -115,10 +115,14 @@ class Emulator(RandomProblem):
         """
         generator, count = host_generator(key), as_count(realisations, "realisations", minimum=2)
         base = self.stand_in(key, 1)
-        points = np.vstack([designs.particles(base, generator) for _ in range(4)])
+        # Half come from a flatter posterior, as sample posteriors differ most in minor modes.
+        powers = (1, designs.FLATTER) * 8
+        points = np.vstack([designs.particles(base, generator, power) for power in powers])
+        own = density_at(base, points).log_likelihood
+        log_base = pooled_weights((designs.FLATTER - 1) * own)[0] - own
         numbered = self.realisations(child_key(generator), paired=False)
         table = numbered.table(np.arange(count), Points(base.prior.to_u_rows(points)))
-        log_weights = -table - density_at(base, points).log_likelihood
+        log_weights = log_base - table
         squares = squared_distances(log_weights, np.roll(log_weights, 1, axis=0), 1)[0]
         return float(np.sqrt(squares.mean()))
 
