@@ -83,7 +83,10 @@ def scaled(name, factor):
         problem = jb.problems.hierarchical_amplitude()
         return lambda: jb.sample(problem, key=0, draws=2000 * factor, keep={}).acceptance
     problem = jb.problems.nonlinear_fit(50_000 * factor)
-    points, random = np.asarray(jb.laplace(problem).sample(0, 256)), jb.sketch(problem, 64, "sparse")
+    points, random = (
+        np.asarray(jb.laplace(problem).sample(0, 256)),
+        jb.sketch(problem, 64, "sparse"),
+    )
     return lambda: random.potentials(0, points, 32)
 
 

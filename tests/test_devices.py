@@ -136,8 +136,9 @@ def test_batched_factorisations_on_every_core_do_not_hang():
     code = """
 import faulthandler, jax.numpy as jnp, numpy as np, numpyro.distributions as dist, jaxbip as jb
 faulthandler.dump_traceback_later(300, exit=True)
-forward = lambda u: jnp.linalg.cholesky((2 + jnp.tanh(u)) * jnp.eye(48) + 1)[0]
+stack = np.ones((16, 1, 1)) * np.eye(48)
+forward = lambda u: jnp.linalg.cholesky((2 + jnp.tanh(u)) * stack + 1)[:, 0].mean(axis=0)
 problem = jb.InverseProblem(dist.Normal(), forward, np.ones(48), jb.GaussianNoise(1))
-print(max(float(problem.forward.map(np.zeros(2048)).max()) for _ in range(40)))
+print(max(float(problem.forward.map(np.zeros(256)).max()) for _ in range(20)))
 """
     assert run_python(code) == pytest.approx(3**0.5)

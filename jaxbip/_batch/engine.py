@@ -16,7 +16,7 @@ import numpy as np
 from .._core.inputs import PyTree, float_dtype
 from .devices import compiled, device_count, gathered, placed
 from .memory import footprint_of, lanes_for, power_of_two_above, require_memory, rows_for
-from .turns import taking_turns
+from .turns import shares_threads, taking_turns
 from .workers import on_cpu, run_all
 
 # Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
@@ -50,7 +50,9 @@ def row_program(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTre
     lanes = lanes_for(footprint_of(function, shared, first))
     lanes = min(lanes, _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
     tiles = _TILES_PER_CHUNK if lanes > 1 else 1  # padding would repeat an expensive row
-    return _tilewise(function, lanes), tiles * lanes
+    # LAPACK gains nothing from a batch, and without one the cores need not take turns.
+    apart = on_cpu() and shares_threads(jax.jit(function).trace(shared, first).jaxpr.jaxpr, lanes)
+    return _tilewise(function, 1 if apart else lanes), tiles * lanes
 
 
 def map_chunks(

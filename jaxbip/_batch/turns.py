@@ -33,7 +33,7 @@ def taking_turns(program: Any) -> Callable[..., Any]:
             traced = getattr(program, "func", program).trace(
                 *args, **getattr(program, "keywords", {})
             )
-            shares = on_cpu() and _shares_threads(traced.jaxpr.jaxpr)
+            shares = on_cpu() and shares_threads(traced.jaxpr.jaxpr, 1)
             guards.append(_turn if shares else contextlib.nullcontext())
         with guards[0]:
             return jax.block_until_ready(program(*args))
@@ -42,13 +42,14 @@ def taking_turns(program: Any) -> Callable[..., Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _shares_threads(jaxpr: Any) -> bool:
+def shares_threads(jaxpr: Any, lanes: int) -> bool:
+    """Whether the program would, with `lanes` copies side by side."""
     for equation in jaxpr.eqns:
         if equation.primitive.name in _LAPACK:
             shape = max((variable.aval.shape for variable in equation.invars), key=math.prod)
-            work = math.prod(shape) * max(shape[-2:])
-            if math.prod(shape[:-2]) > 1 and work >= _LEAST_SHARED_WORK:
+            work = lanes * math.prod(shape) * max(shape[-2:])
+            if lanes * math.prod(shape[:-2]) > 1 and work >= _LEAST_SHARED_WORK:
                 return True
-        if any(map(_shares_threads, jaxprs_in_params(equation.params))):
+        if any(shares_threads(inner, lanes) for inner in jaxprs_in_params(equation.params)):
             return True
     return False
