@@ -117,7 +117,7 @@ def _iterative(a: jax.Array) -> Callable[[jax.Array], jax.Array]:
     stiffness = [n * (2 - 2 * c) for n, c in zip(a.shape, angles)]
     mass = [(2 + c) / (3 * n) for n, c in zip(a.shape, angles)]
     spectrum = np.outer(stiffness[0], mass[1]) + np.outer(mass[0], stiffness[1])
-    gains = (1 / (spectrum * a.size)).astype(np.float32)
+    gains = jnp.asarray(1 / (spectrum * a.size), jnp.float32)
     jumps = jnp.max(
         jnp.stack([jnp.max(jnp.maximum(r, 1 / r)) for r in (a[1:] / a[:-1], a[:, 1:] / a[:, :-1])])
     )

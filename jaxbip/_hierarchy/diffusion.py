@@ -127,7 +127,7 @@ def autocorrelation_times(family: Family) -> dict[str, float]:
         raise ValueError("predicted times need one continuous hyperparameter, of the prior")
     atlas, posterior = exact_outline(family, "a prediction").atlas, by_quadrature(family, None)
     if name == "delta":
-        value = np.exp(posterior.expectation(lambda h: np.log(h[name])))
+        value = math.exp(posterior.expectation(lambda h: np.log(h[name])))
         spread = value * _log_variance(family, name) ** 0.5
     else:
         value, spread = posterior.mean[name], posterior.sd[name]

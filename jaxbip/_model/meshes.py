@@ -91,8 +91,8 @@ def _restriction(fine: SeriesField, coarse: SeriesField, name: str) -> _Restrict
     places = {tuple(k): place for place, k in enumerate(fine.wavenumbers.tolist())}
     shared = np.array([places.get(tuple(k), -1) for k in coarse.wavenumbers.tolist()])
     alike = (fine.boundary, fine.coefficients) == (coarse.boundary, coarse.coefficients)
-    alike = alike and shared.min() >= 0
-    if not (alike and np.allclose(np.asarray(fine.scales)[shared], coarse.scales, 1e-6, 0)):
+    scales = np.asarray(fine.scales)[shared]
+    if not (alike and shared.min() >= 0 and np.allclose(scales, coarse.scales, 1e-6, 0)):
         raise ValueError(
             f"the fields {name!r} of shapes {fine.shape} and {coarse.shape} must differ only in "
             "their grids, and one must have all the modes of the other"

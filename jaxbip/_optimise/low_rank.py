@@ -71,7 +71,7 @@ def leading_eigenpairs(
         probes = generator.standard_normal((max(_BLOCK, len(basis) // 2), size))
         sampled = products(probes)
         unexplained = remainder(sampled, basis)
-        norm = float(np.linalg.norm(unexplained)) / np.sqrt(len(probes))
+        norm = float(np.linalg.norm(unexplained) / np.sqrt(len(probes)))
         if (norm <= goal and len(basis)) or len(basis) >= most:
             break
         rounding = 64 * epsilon() * float(np.linalg.norm(sampled))

@@ -136,7 +136,7 @@ def _evaluate(rule: Rule, sums: LikelihoodSums, slabs: Iterator[np.ndarray]) -> 
     doubt = float(np.mean(thin * (1 - squared)))
     sample_covered = doubt <= _LARGEST_DOUBT * estimate.squared
     estimate = estimate.with_variance((doubt / 2) ** 2, np.inf)
-    sample = _Measured(estimate, Comparison(*np.mean(comparisons, axis=1)), estimate.squared)
+    sample = _Measured(estimate, Comparison(*map(np.mean, comparisons)), estimate.squared)
 
     closed = realisations.law.marginal(realisations.exact)
     log_mean = sums.log_mean if closed is None else -map_rows(_potential, closed, rule.u.u)
