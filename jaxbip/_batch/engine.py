@@ -5,7 +5,6 @@ Short chunks are padded by repeating their last row, so that a program compiles 
 
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +14,15 @@ import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
 from .devices import compiled, device_count, gathered, placed
-from .memory import footprint_of, lanes_for, power_of_two_above, require_memory, rows_for
-from .turns import shares_threads, taking_turns
-from .workers import on_cpu, run_all
+from .memory import lanes_for, power_of_two_above, require_memory, rows_for
+from .programs import profile_of
+from .turns import taking_turns
+from .workers import CORES, on_cpu, run_all
 
 # Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
 _CPU_ROWS, _ACCELERATOR_ROWS, _TILES_PER_CHUNK = 64, 1024, 4
 _CPU_TILE, _ACCELERATOR_TILE = 256, 2**14  # in points
-_TILES_PER_BLOCK = max(4, 64 // power_of_two_above(os.cpu_count() or 1))  # work for every core
+_TILES_PER_BLOCK = max(4, 64 // power_of_two_above(CORES))  # work for every core
 _BLOCKS_PER_TASK = 16
 
 
@@ -38,20 +38,13 @@ def map_rows(
     return map_chunks(program, shared, rows, size, spread)
 
 
-@functools.lru_cache(maxsize=256)
-def with_options(program: Callable[..., Any], **options: Any) -> Callable[[Any, Any], Any]:
-    """One object for each choice of static options, by which compiled code is found."""
-    return functools.partial(program, **options)
-
-
 def row_program(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> Any:
     """A compiled map of `function` over a chunk, and the size of chunk that suits it."""
-    first = jax.tree.map(lambda leaf: leaf[0], rows)
-    lanes = lanes_for(footprint_of(function, shared, first))
-    lanes = min(lanes, _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
+    profile = profile_of(function, shared, jax.tree.map(lambda leaf: leaf[0], rows))
+    lanes = min(lanes_for(profile.footprint), _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
     tiles = _TILES_PER_CHUNK if lanes > 1 else 1  # padding would repeat an expensive row
     # LAPACK gains nothing from a batch, and without one the cores need not take turns.
-    apart = on_cpu() and shares_threads(jax.jit(function).trace(shared, first).jaxpr.jaxpr, lanes)
+    apart = on_cpu() and profile.shares_threads(lanes)
     return _tilewise(function, 1 if apart else lanes), tiles * lanes
 
 

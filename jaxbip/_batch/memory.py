@@ -1,13 +1,9 @@
 """How much memory work takes, and so how large its chunks may be."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from .workers import on_cpu
 
@@ -51,15 +47,3 @@ def rows_for(row_size: int) -> int:
 
 def power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
-
-
-def footprint_of(function: Callable[..., Any], *args: Any) -> int:
-    """The size of the largest array that `function(*args)` computes."""
-    return _largest_array(jax.jit(function).trace(*args).jaxpr.jaxpr)
-
-
-@functools.lru_cache(maxsize=256)
-def _largest_array(jaxpr: Any) -> int:
-    sizes = [getattr(variable.aval, "size", 1) for eqn in jaxpr.eqns for variable in eqn.outvars]
-    nested = [inner for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params)]
-    return max([1, *sizes, *map(_largest_array, nested)])

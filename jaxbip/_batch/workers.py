@@ -1,10 +1,11 @@
 """Spread chunks of work over the cores, and show progress."""
 
+import collections
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +14,8 @@ from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+CORES = os.cpu_count() or 1
+_pool = ThreadPoolExecutor(CORES)
 _FORMAT = "{desc}: {percentage:3.0f}% | {elapsed}<{remaining}"
 
 
@@ -23,15 +26,31 @@ def on_cpu() -> bool:
 def run_all(
     work: Callable[[Item], Result], items: Sequence[Item], in_turn: bool = False
 ) -> list[Result]:
-    """`[work(item) for item in items]` on a thread per core.
+    """`[work(item) for item in items]` on a thread per core, of which the caller's is one.
 
     XLA runs a cache-sized program on one core and releases the GIL meanwhile, so host threads
     fill the machine with no device set-up.
     """
-    if len(items) == 1 or in_turn:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(_in_callers_context(work), items))
+    results: list[Any] = [None] * len(items)
+    queue = iter(range(len(items)))
+
+    def drain() -> None:
+        try:
+            for index in queue:
+                results[index] = work(items[index])
+        finally:
+            collections.deque(queue, 0)  # after an error or Ctrl-C, the others stop too
+
+    spare = 0 if in_turn else min(len(items), CORES) - 1
+    helpers = [_pool.submit(_in_callers_context(drain)) for _ in range(spare)]
+    try:
+        drain()
+    finally:
+        # A helper that has not started may be queued behind this very call.
+        started = wait([helper for helper in helpers if not helper.cancel()]).done
+    for helper in started:
+        helper.result()
+    return results
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._batch.devices import device_count
-from .._batch.engine import map_chunks, with_options
+from .._batch.engine import map_chunks
 from .._batch.memory import require_memory
+from .._batch.programs import with_options
 from .._batch.workers import on_cpu
 from .._core.inputs import as_count, as_key
 from .._core.module import replaced

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from .._batch.engine import map_table, row_count
-from .._batch.memory import footprint_of, lanes_for
+from .._batch.memory import lanes_for
+from .._batch.programs import profile_of
 from .._core.functions import Function
 from .._core.inputs import PyTree
 from .._core.module import Module
@@ -63,7 +64,7 @@ class Law(Module):
 
     def lanes(self, exact: Likelihood, u: PyTree) -> int:
         """How many evaluations to run side by side."""
-        return lanes_for(footprint_of(_one_potential, self, exact, jax.random.key(0), u))
+        return lanes_for(profile_of(_one_potential, self, exact, jax.random.key(0), u).footprint)
 
     @property
     def noise_size(self) -> int:

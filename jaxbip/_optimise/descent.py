@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._batch.engine import map_chunks, map_rows
+from .._batch.programs import with_options
 from .._batch.workers import on_cpu
 from .._core.inputs import PyTree, check_choice, tree_size
 from .._model.problem import InverseProblem
+from .bfgs import Gradients, bfgs
 from .gauss_newton import gauss_newton
 from .iteration import Descent, minimise
 
 MAX_STEPS = 500
-FEW_UNKNOWNS = 256
+FEW_UNKNOWNS, _MOST_STEERED_UNKNOWNS = 256, 64
 _LARGE_PROBLEM = 2**17  # numbers; beyond it, padding a chunk costs more than dispatching one
 
 
@@ -46,24 +48,43 @@ class Landscape:
     of_u: bool = False
     optimiser: Any = None
 
+    @property
+    def _is_large(self) -> bool:
+        many = tree_size(self.problem) > _LARGE_PROBLEM or len(self.scale) > FEW_UNKNOWNS
+        return many or self.problem.is_external
+
+    @functools.cached_property
+    def _gradients(self) -> Gradients | None:
+        """In units of `scale`; None where a compiled optimiser descends instead of `bfgs`."""
+        steered = self.optimiser is None and len(self.scale) <= _MOST_STEERED_UNKNOWNS
+        if not steered or self.problem.is_external:
+            return None
+        shared = self.problem, float(self.of_u), self.scale
+        return Gradients(_scaled_energy, shared, 8 if self._is_large else 256)
+
     def descend(self, starts: np.ndarray, max_steps: int) -> Descent:
+        if self._gradients is not None:
+            end = bfgs(self._gradients, starts / self.scale, max_steps)
+            return end._replace(point=end.point * self.scale, gradient=end.gradient / self.scale)
         shared = jax.device_put(
             (self.problem.with_gradient(), self.scale, float(self.of_u), max_steps)
         )
-        optimiser = choose_optimiser(self.optimiser, self.problem)
-        large = tree_size(self.problem) > _LARGE_PROBLEM or len(self.scale) > FEW_UNKNOWNS
-        large = large or self.problem.is_external
-        size = (1 if large else 8) if on_cpu() else (8 if large else 256)
-        found = map_chunks(functools.partial(_descend, optimiser=optimiser), shared, starts, size)
+        program = with_options(_descend, optimiser=choose_optimiser(self.optimiser, self.problem))
+        size = (1 if self._is_large else 8) if on_cpu() else (8 if self._is_large else 256)
+        found = map_chunks(program, shared, starts, size)
         point, energy, gradient = (np.asarray(part, float) for part in found[:3])
         return Descent(point, energy, gradient, found.stopped)
 
     def evaluate(self, points: np.ndarray) -> Descent:
-        """Energies and gradients. A descent of no steps needs no program of its own."""
-        if self.problem.is_external:  # its gradient would cost many runs
-            energies = map_rows(_energy, (self.problem, float(self.of_u)), points).astype(float)
-            return Descent(points, energies, np.nan * points, np.zeros(len(points), bool))
-        return self.descend(points, 0)
+        """Energies and gradients, through the program that descends."""
+        if self._gradients is not None:
+            energies, slopes = self._gradients(points / self.scale)
+        elif self.problem.is_external:  # its gradient would cost many runs
+            energies = map_rows(_scaled_energy, (self.problem, float(self.of_u), 1.0), points)
+            energies, slopes = energies.astype(float), np.nan * points
+        else:
+            return self.descend(points, 0)
+        return Descent(points, energies, slopes / self.scale, np.zeros(len(points), bool))
 
     def with_tolerance(self, factor: float) -> "Landscape":
         return dataclasses.replace(self, problem=self.problem.with_tolerance(factor))
@@ -87,8 +108,9 @@ def energy_of(problem: InverseProblem, of_u: Any, w: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(value) | jnp.isnan(log_density), value, jnp.inf)
 
 
-def _energy(shared: Any, w: jax.Array) -> jax.Array:
-    return energy_of(shared[0], shared[1], w)
+def _scaled_energy(shared: Any, x: jax.Array) -> jax.Array:
+    problem, of_u, scale = shared
+    return energy_of(problem, of_u, x * scale)
 
 
 def local_minimum(

@@ -10,7 +10,7 @@ import optax
 from .._core.inputs import epsilon
 
 Objective = Callable[[jax.Array], jax.Array]
-_PATIENCE = 3
+PATIENCE = 3
 _FAILED, _UNSOLVED = 2.0**100, 2.0**101  # stand for inf and NaN, which a line search would lose
 
 
@@ -21,9 +21,9 @@ class Descent(NamedTuple):
     stopped: Any  # by its own rule, not by the step limit or a failure
 
 
-def energy_slack(energy: jax.Array) -> jax.Array:
+def energy_slack(energy: Any) -> Any:
     """The change in an energy that rounding could explain."""
-    return 64 * epsilon() * (1 + jnp.abs(energy))
+    return 64 * epsilon() * (1 + abs(energy))
 
 
 def minimise(objective: Objective, start: jax.Array, max_steps: Any, optimiser: Any) -> Descent:
@@ -44,7 +44,7 @@ def minimise(objective: Objective, start: jax.Array, max_steps: Any, optimiser: 
         change = jnp.abs(current.energy - last.energy)
         moving = change > energy_slack(current.energy)
         stalls = jnp.where(moving, 0, stalls + 1)
-        stopped = (stalls >= _PATIENCE) | ~(current.energy < _FAILED)
+        stopped = (stalls >= PATIENCE) | ~(current.energy < _FAILED)
         return count + 1, stalls, current._replace(stopped=stopped), point, state
 
     unseen = Descent(

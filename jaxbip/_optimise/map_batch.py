@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .._batch.engine import map_chunks, with_options
+from .._batch.engine import map_chunks
 from .._batch.memory import require_memory, rows_for
+from .._batch.programs import with_options
 from .._batch.workers import on_cpu
 from .._core.inputs import as_count, on_device
 from .._model.law import Realisations

@@ -50,14 +50,15 @@ def map_estimate(
         starts: by default 32; 8 beyond 500,000 data, and 4 beyond 256 unknowns.
         start: a value of u to descend from, in place of the search.
         optimiser: "lbfgs", "gauss-newton" or any optax optimiser. The default is "lbfgs", but
-            "gauss-newton" for over 256 unknowns with a normal or log-normal prior.
+            "gauss-newton" for over 256 unknowns with a normal or log-normal prior, and dense BFGS
+            for a search over up to 64 unknowns outside `jit`.
     """
     if hasattr(problem, "marginal_mode"):
         return problem.marginal_mode()
     check_problem(problem)
     prior = problem.prior
     starts = search_effort(problem)[1] if starts is None else as_count(starts, "starts")
-    max_steps, optimiser = as_count(max_steps, "max_steps"), choose_optimiser(optimiser, problem)
+    max_steps, compiled = as_count(max_steps, "max_steps"), choose_optimiser(optimiser, problem)
     key, fixed = as_key(key), jax.lax.stop_gradient(problem) if is_traced(problem) else problem
     if start is not None:
         start = jax.lax.stop_gradient(fixed.prior.to_white(start))
@@ -67,7 +68,7 @@ def map_estimate(
         search = functools.partial(_search, key=key, starts=starts, optimiser=optimiser)
         found = with_enough_steps(lambda problem: search(problem, max_steps=max_steps), fixed)
     else:
-        found = _pure_search(fixed.with_gradient(), key, start, max_steps, starts, optimiser)
+        found = _pure_search(fixed.with_gradient(), key, start, max_steps, starts, compiled)
     point, energy, converged, failures = found
     if is_traced(problem):
         w = attached(problem, jnp.asarray(point))

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch.memory import footprint_of, lanes_for
+from .._batch.memory import lanes_for
+from .._batch.programs import profile_of
 from .._core.inputs import PyTree, epsilon, on_device, tree_size
 from .._core.module import replaced
 from .._forward.rows import on_rows
@@ -73,7 +74,7 @@ class Reduction(SketchLaw):
 
     def lanes(self, exact: Likelihood, u: PyTree) -> int:
         reduced = jax.eval_shape(Reduction.realise, self, exact, jax.random.key(0), 1)
-        return lanes_for(footprint_of(DataLikelihood.potential, reduced, u))
+        return lanes_for(profile_of(DataLikelihood.potential, reduced, u).footprint)
 
     @property
     def noise_size(self) -> int:

@@ -1,0 +1,69 @@
+"""What the program of a function would do, known before it is compiled."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+_LAPACK = {
+    *("cholesky", "lu", "triangular_solve", "tridiagonal_solve", "qr", "geqrf", "geqp3", "svd"),
+    *("householder_product", "ormqr", "eig", "eigh", "schur", "hessenberg", "tridiagonal"),
+}
+_LEAST_SHARED_WORK = 20_000  # a smaller batch stays on its own thread
+
+
+class Profile(NamedTuple):
+    """The size of a program's largest array, and the shapes that it hands to LAPACK."""
+
+    footprint: int
+    factorised: frozenset[tuple[int, ...]]
+
+    def shares_threads(self, lanes: int = 1) -> bool:
+        """Whether LAPACK would spread a batch over XLA's threads, with `lanes` copies at once."""
+        return any(
+            lanes * math.prod(shape[:-2]) > 1
+            and lanes * math.prod(shape) * max(shape[-2:]) >= _LEAST_SHARED_WORK
+            for shape in self.factorised
+        )
+
+
+def profile_of(function: Callable[..., Any], *args: Any) -> Profile:
+    """`function` may be jitted, and may come from `with_options`."""
+    leaves, structure = jax.tree.flatten(args)
+    return _profile(function, structure, tuple(map(jax.typeof, leaves)))
+
+
+@functools.lru_cache(maxsize=256)
+def with_options(program: Callable[..., Any], **options: Any) -> Callable[[Any, Any], Any]:
+    """One object for each choice of static options, by which compiled code is found."""
+    return functools.partial(program, **options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _profile(function: Any, structure: Any, kinds: tuple[Any, ...]) -> Profile:
+    examples = (jax.ShapeDtypeStruct(k.shape, k.dtype, weak_type=k.weak_type) for k in kinds)
+    inner, options = getattr(function, "func", function), getattr(function, "keywords", {})
+    jitted = inner if hasattr(inner, "trace") else jax.jit(inner)
+    equations = list(
+        _equations(jitted.trace(*structure.unflatten(examples), **options).jaxpr.jaxpr)
+    )
+    sizes = (getattr(output.aval, "size", 1) for each in equations for output in each.outvars)
+    factorised = frozenset(
+        max((operand.aval.shape for operand in each.invars), key=math.prod)
+        for each in equations
+        if each.primitive.name in _LAPACK
+    )
+    return Profile(max(1, max(sizes, default=1)), factorised)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    waiting, seen = [jaxpr], {jaxpr}
+    while waiting:
+        for equation in waiting.pop().eqns:
+            yield equation
+            nested = set(jaxprs_in_params(equation.params)) - seen
+            waiting += nested
+            seen |= nested
