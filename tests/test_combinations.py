@@ -101,7 +101,7 @@ def test_entry_points(prior, noise, kind):
         return
     draw = random.draw(0)
     distance, expected = jb.hellinger(problem, draw), grid_distance(exact, on_grid(draw))
-    distance_agrees = abs(distance.distance - expected) < 4.5 * distance.stderr + 1e-5
+    assert abs(distance.distance - expected) < 4.5 * distance.stderr + 1e-5
     assert jb.map_estimates(random, key=0, realisations=2).converged.all()
     assert_expectation(sample(random, method="delayed-acceptance").white_draws, mean)
     assert abs(sample(random).white_draws.mean() - mean) < sd
@@ -117,6 +117,3 @@ def test_entry_points(prior, noise, kind):
         if (hierarchy := refusable(build, not possible, "Gaussian")) is not None:
             hyperparameter = sample(hierarchy, draws=100, warmup=100).white_draws[..., 0]
             assert abs(hyperparameter.mean()) < 0.3 and hyperparameter.std() > 0.1
-    if not distance_agrees and prior == "heavy" and kind in ("solver", "emulator"):
-        pytest.xfail("the search misses narrow false modes far out in the prior's tail")
-    assert distance_agrees

@@ -14,13 +14,13 @@ import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
 from .devices import compiled, device_count, gathered, placed
-from .memory import lanes_for, power_of_two_above, require_memory, rows_for
-from .programs import profile_of
+from .memory import aligned_empty, lanes_for, power_of_two_above, require_memory, rows_for
+from .programs import WORTH_A_CALL, profile_of
 from .turns import taking_turns
 from .workers import CORES, on_cpu, run_all
 
 # Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
-_CPU_ROWS, _ACCELERATOR_ROWS, _TILES_PER_CHUNK = 64, 1024, 4
+_CPU_ROWS, _ACCELERATOR_ROWS, _TILES_PER_CHUNK = 64, 1024, (4, 32)
 _CPU_TILE, _ACCELERATOR_TILE = 256, 2**14  # in points
 _TILES_PER_BLOCK = max(4, 64 // power_of_two_above(CORES))  # work for every core
 _BLOCKS_PER_TASK = 16
@@ -42,7 +42,8 @@ def row_program(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTre
     """A compiled map of `function` over a chunk, and the size of chunk that suits it."""
     profile = profile_of(function, shared, jax.tree.map(lambda leaf: leaf[0], rows))
     lanes = min(lanes_for(profile.footprint), _CPU_ROWS if on_cpu() else _ACCELERATOR_ROWS)
-    tiles = _TILES_PER_CHUNK if lanes > 1 else 1  # padding would repeat an expensive row
+    tiles = int(np.clip(WORTH_A_CALL / max(1, lanes * profile.work), *_TILES_PER_CHUNK))
+    tiles = tiles if lanes > 1 else 1  # padding would repeat an expensive row
     # LAPACK gains nothing from a batch, and without one the cores need not take turns.
     apart = on_cpu() and profile.shares_threads(lanes)
     return _tilewise(function, 1 if apart else lanes), tiles * lanes
@@ -66,7 +67,7 @@ def map_chunks(
         with lock:
             if not joined:
                 joined.append(
-                    jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), piece)
+                    jax.tree.map(lambda x: aligned_empty((count, *x.shape[1:]), x.dtype), piece)
                 )
         for target, part in zip(jax.tree.leaves(joined), jax.tree.leaves(piece)):
             target[start : start + size] = gathered(part)[: count - start]
@@ -128,7 +129,7 @@ def map_table(
     )
     draw, shared = taking_turns(compiled(vectorised(realise), (False, True))), placed(shared)
     run = taking_turns(program)
-    table = np.empty((height, width), float_dtype())
+    table = aligned_empty((height, width), float_dtype())
     lefts = range(0, width, block_width)
     blocks = [(left, placed(_chunk(columns, left, block_width))) for left in lefts]
 

@@ -1,6 +1,7 @@
 """How much memory work takes, and so how large its chunks may be."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from .workers import on_cpu
 
 _CPU_LANES, _CPU_NUMBERS = 4096, 2**19  # the inner loop's arrays stay in cache
-_CPU_NOISE = 2**21
+_CPU_NOISE, _ALIGNMENT = 2**21, 64
 _ACCELERATOR_LANES = 2**20
 _ARRAYS_AT_ONCE, _USUAL_BYTES = 32, 2**34  # a model holds many arrays like its largest
 MOST_STORED = 2**25  # numbers in an array that is kept to save time, and could be recomputed
@@ -22,6 +23,13 @@ def require_memory(numbers: int, what: str) -> None:
         raise ValueError(
             f"{what} would take {8 * numbers / 1e9:.3g} GB, more memory than this machine has"
         ) from None
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array that a CPU device can take over without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _accelerator_numbers() -> int:

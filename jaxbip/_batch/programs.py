@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +12,21 @@ _LAPACK = {
     *("cholesky", "lu", "triangular_solve", "tridiagonal_solve", "qr", "geqrf", "geqp3", "svd"),
     *("householder_product", "ormqr", "eig", "eigh", "schur", "hessenberg", "tridiagonal"),
 }
+_OPEN_ENDED = {"while", "scan", "pure_callback", "io_callback", "ffi_call"}
 _LEAST_SHARED_WORK = 20_000  # a smaller batch stays on its own thread
 
 
+WORTH_A_CALL = 2**21  # a `Profile.work` that takes several times as long as dispatching it
+
+
 class Profile(NamedTuple):
-    """The size of a program's largest array, and the shapes that it hands to LAPACK."""
+    """The size of a program's largest array, and the shapes that it hands to LAPACK.
+
+    `work` counts the numbers that it touches. It is infinite if there is a loop or a callback.
+    """
 
     footprint: int
+    work: float
     factorised: frozenset[tuple[int, ...]]
 
     def shares_threads(self, lanes: int = 1) -> bool:
@@ -30,10 +38,15 @@ class Profile(NamedTuple):
         )
 
 
+def call_type(args: tuple[Any, ...]) -> Any:
+    """What decides whether a call must compile."""
+    leaves, structure = jax.tree.flatten(args)
+    return structure, tuple(map(jax.typeof, leaves))
+
+
 def profile_of(function: Callable[..., Any], *args: Any) -> Profile:
     """`function` may be jitted, and may come from `with_options`."""
-    leaves, structure = jax.tree.flatten(args)
-    return _profile(function, structure, tuple(map(jax.typeof, leaves)))
+    return _profile(function, *call_type(args))
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,13 +63,18 @@ def _profile(function: Any, structure: Any, kinds: tuple[Any, ...]) -> Profile:
     equations = list(
         _equations(jitted.trace(*structure.unflatten(examples), **options).jaxpr.jaxpr)
     )
-    sizes = (getattr(output.aval, "size", 1) for each in equations for output in each.outvars)
+    endless = any(each.primitive.name in _OPEN_ENDED for each in equations)
+    work = math.inf if endless else sum(_largest([*e.invars, *e.outvars]) for e in equations)
     factorised = frozenset(
         max((operand.aval.shape for operand in each.invars), key=math.prod)
         for each in equations
         if each.primitive.name in _LAPACK
     )
-    return Profile(max(1, max(sizes, default=1)), factorised)
+    return Profile(_largest(x for each in equations for x in each.outvars), work, factorised)
+
+
+def _largest(variables: Iterable[Any]) -> int:
+    return max([1, *(getattr(variable.aval, "size", 1) for variable in variables)])
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +13,8 @@ from typing import Any, TypeVar
 import jax
 from tqdm.asyncio import tqdm as text_bar
 from tqdm.auto import tqdm
+
+from .programs import call_type
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -54,15 +58,21 @@ def run_all(
 
 
 @contextlib.contextmanager
-def meanwhile(warm_up: Callable[[], Any]) -> Iterator[None]:
-    """Run `warm_up` on another core, to fill a cache that later work will use.
+def meanwhile(warm_up: Callable[..., Any], *args: Any, when: bool = True) -> Iterator[None]:
+    """Run `warm_up(*args)` on another core, to compile what later work will use.
 
-    XLA compiles mostly on one core. Errors are dropped: the later work meets them again.
+    It runs once for each type of `args`. Errors are dropped: the later work meets them again.
     """
+    alone = jax.process_count() == 1  # hosts must run their programs in one order
     with ThreadPoolExecutor(1) as pool:
-        if jax.process_count() == 1:  # hosts must run their programs in one order
-            pool.submit(_in_callers_context(warm_up))
+        if when and alone and next(_calls(warm_up, call_type(args))) == 0:
+            pool.submit(_in_callers_context(warm_up), *args)
         yield
+
+
+@functools.lru_cache(maxsize=256)
+def _calls(*_: Any) -> Iterator[int]:
+    return itertools.count()
 
 
 def _in_callers_context(work: Callable[..., Result]) -> Callable[..., Result]:

@@ -12,11 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.fft
 
 from .inputs import Shape, as_count, check_choice
 from .products import product
 
-_MOST_DENSE = 128  # points; up to here a matrix product beats the FFT, and twice that for a stack
+_MOST_DENSE = 128  # points; a matrix beats the FFT up to here, or twice that at awkward lengths
 
 
 class Harmonics(abc.ABC):
@@ -53,14 +54,15 @@ class Harmonics(abc.ABC):
     def sum(self, coefficients: jax.Array) -> jax.Array:
         """sum_k coefficients_k phi_k(x)."""
         n = coefficients.shape[-1]
-        if n > _MOST_DENSE * min(2, coefficients.ndim):
+        awkward = scipy.fft.next_fast_len(round(1 / self.spacing(n))) * self.spacing(n) > 1 + 1e-9
+        if n > _MOST_DENSE * (1 + (awkward and coefficients.ndim > 1)):
             return self.fast_sum(coefficients)
         matrix = self.matrix(n).astype(coefficients.dtype)
         return product(coefficients, matrix)
 
     def coefficients(self, values: jax.Array) -> jax.Array:
-        """The inverse of `sum`."""
-        return jax.linear_transpose(self.sum, values)(values)[0] * self.spacing(values.shape[-1])
+        """The inverse of `sum`, where `matrix` is symmetric."""
+        return self.sum(values) * self.spacing(values.shape[-1])
 
 
 class _Sines(Harmonics):
@@ -103,6 +105,9 @@ class _Cosines(Harmonics):
 
     def fast_sum(self, coefficients: jax.Array) -> jax.Array:
         return jax.scipy.fft.idct(coefficients, norm="ortho") * math.sqrt(coefficients.shape[-1])
+
+    def coefficients(self, values: jax.Array) -> jax.Array:
+        return jax.linear_transpose(self.sum, values)(values)[0] / values.shape[-1]
 
     def sum_of_squares(self, weights: jax.Array) -> jax.Array:
         k = np.arange(weights.shape[-1])

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from .._batch.memory import power_of_two_above
+from .._batch.programs import call_type
 from .._batch.workers import meanwhile
 from .._core.inputs import as_key, as_positive, check_choice, child_key, host_generator
 from .._mcmc.sample import sample
@@ -67,7 +68,7 @@ def hellinger(
             "and at most 4096 unknowns"
         )
     check_searchable(a, dense=False)
-    with meanwhile(lambda: b is a or survey(b)):
+    with meanwhile(survey, b, when=call_type((a,)) != call_type((b,))):
         first = survey(a)
     surveys = first, survey(b)
 

@@ -13,6 +13,7 @@ from .._optimise.search import Survey
 from .estimators import effective_size, normalised
 
 _TAIL_SHARE, _TAIL_FREEDOM = 0.2, 3
+_BITS = 30  # of SciPy's Sobol points
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +62,10 @@ class Mixture:
         """Independent sets of `size` points, one after another: scrambled Sobol ones if dense."""
         width = self.dimension + 1
         if self.is_dense:
-            sets = [qmc.Sobol(width, rng=generator).random(size) for _ in range(replicates)]
-            uniform = np.vstack(sets) + 2.0**-31  # the middle of each cell, so never 0 or 1
+            # Digital shifts make sets independent given their net, which is slow to scramble.
+            net = (qmc.Sobol(width, rng=generator).random(size) * 2**_BITS).astype(np.uint32)
+            cells = net ^ generator.integers(2**_BITS, size=(replicates, 1, width), dtype=np.uint32)
+            uniform = (cells.reshape(-1, width) + 0.5) / 2**_BITS
             local = special.ndtri(uniform[:, 1:])
         else:
             uniform = generator.random((replicates * size, 1))

@@ -97,9 +97,7 @@ class Emulator(RandomProblem):
 
     def predict(self, u: PyTree) -> tuple[jax.Array, jax.Array]:
         """The mean and the standard deviation of what is emulated."""
-        model, u = self.law.model(self.exact.likelihood), self.exact.prior.as_point(u)
-        variances = model.variance(u) * jnp.sum(self.law.process.loadings**2, axis=0)
-        return model.solve(u)[0], jnp.sqrt(variances).reshape(model.shape)
+        return _predict(self.law, self.exact.likelihood, self.exact.prior.as_point(u))
 
     def leave_one_out(self) -> LeaveOneOut:
         """For the runs that are `used`, with the fitted mean, components and length scales."""
@@ -125,6 +123,13 @@ class Emulator(RandomProblem):
         log_weights = log_base - table
         squares = squared_distances(log_weights, np.roll(log_weights, 1, axis=0), 1)[0]
         return float(np.sqrt(squares.mean()))
+
+
+@jax.jit
+def _predict(law: Emulation, exact: Any, u: PyTree) -> tuple[jax.Array, jax.Array]:
+    model = law.model(exact)
+    variances = model.variance(u) * jnp.sum(law.process.loadings**2, axis=0)
+    return model.solve(u)[0], jnp.sqrt(variances).reshape(model.shape)
 
 
 def emulate(

@@ -1,23 +1,16 @@
 """A Gaussian process with several outputs that share one correlation, and so one factorisation."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import linalg
 
-from .._batch.memory import power_of_two_above
-from .._core.inputs import epsilon
 from .._core.module import Module
 from .._core.products import product
-from .._optimise.iteration import minimise
 from .covariances import correlation, random_features
 
 FEATURES = 512
-_LEAST_CAPACITY, _MOST_COMPONENTS, _FIT_STEPS = 64, 64, 60
-_NEGLIGIBLE = 1e-3  # in the outputs' units
 
 
 class Path(NamedTuple):
@@ -89,65 +82,3 @@ class GaussianProcess(Module):
         precision = np.sum(np.asarray(self.inverse_root) ** 2, axis=0)[present, None]
         errors = np.asarray(self.weights)[present] / precision @ loadings
         return errors, np.sqrt(np.sum(loadings**2, axis=0) / precision)
-
-
-def fit_process(
-    inputs: np.ndarray, outputs: np.ndarray, units: np.ndarray, smoothnesses: list[float]
-) -> GaussianProcess:
-    """Maximise the marginal likelihood over the smoothness, the length scales and a nugget.
-
-    The components are the principal ones of outputs / units, and each has its own amplitude.
-    """
-    count, centre = len(inputs), outputs.mean(axis=0)
-    scores, sizes, axes = np.linalg.svd((outputs - centre) / units, full_matrices=False)
-    rank = min(_MOST_COMPONENTS, int(np.sum(sizes > _NEGLIGIBLE * math.sqrt(count))))
-    width = power_of_two_above(min(outputs.shape[1], max(rank, 16)))
-    spare = max(_LEAST_CAPACITY, power_of_two_above(count)) - count
-    scores = np.pad(scores[:, :rank], ((0, spare), (0, width - rank)))
-    loadings = np.pad(sizes[:rank, None] * axes[:rank] * units, ((0, width - rank), (0, 0)))
-    spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1)
-    padded = np.pad(inputs, ((0, spare), (0, 0))), np.pad(np.ones(count), (0, spare))
-    fits = [
-        _fit(*padded, scores, spread, np.asarray(each), centre, loadings) for each in smoothnesses
-    ]
-    return min(fits, key=lambda fit: float(fit[0]))[1]
-
-
-@jax.jit
-def _fit(
-    inputs: jax.Array,
-    present: jax.Array,
-    scores: jax.Array,
-    spread: jax.Array,
-    smoothness: jax.Array,
-    centre: jax.Array,
-    loadings: jax.Array,
-) -> tuple[jax.Array, GaussianProcess]:
-    count, used = jnp.sum(present), jnp.any(scores != 0, axis=0)
-    least = 64 * epsilon() * count
-
-    def factorised(x: jax.Array) -> Any:
-        lengths = spread * jnp.exp(5 * jnp.tanh(x[1:] / 5))
-        nugget = least + (0.1 - least) * jax.nn.sigmoid(4 * x[0])
-        matrix = correlation(smoothness, inputs / lengths, inputs / lengths)
-        matrix = present[:, None] * matrix * present + jnp.diag(jnp.where(present > 0, nugget, 1))
-        root = jnp.linalg.cholesky(matrix)
-        squares = jnp.sum(linalg.solve_triangular(root, scores, lower=True) ** 2, axis=0)
-        return lengths, nugget, root, jnp.where(used, squares / count, 1)
-
-    def objective(x: jax.Array) -> jax.Array:
-        _, _, root, variances = factorised(x)
-        volume = jnp.sum(used) * jnp.sum(jnp.log(jnp.diagonal(root)))
-        return (volume + count / 2 * jnp.sum(jnp.log(variances))) / jnp.maximum(jnp.sum(used), 1)
-
-    # The likelihood is flat far from its peak, so a coarse scan comes first.
-    grid = np.stack(np.meshgrid([-6.0, -3.5, -1.5], [-1.0, 0.0, 1.0, 2.0]), axis=-1).reshape(-1, 2)
-    starts = jnp.asarray(np.repeat(grid, [1, len(spread)], axis=1))
-    start = starts[jnp.argsort(jax.lax.map(objective, starts))[0]]
-    end = minimise(objective, start, _FIT_STEPS, "lbfgs")
-    lengths, nugget, root, variances = factorised(end.point)
-    inverse = linalg.solve_triangular(root, jnp.eye(len(root)), lower=True)
-    weights = linalg.cho_solve((root, True), scores / jnp.sqrt(variances))
-    loadings = jnp.sqrt(variances)[:, None] * loadings
-    parts = inputs, present, centre, loadings, smoothness, lengths, nugget, inverse, weights
-    return end.energy, GaussianProcess(*parts)

@@ -13,8 +13,8 @@ from .._core.inputs import as_floats, squeezed
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .._model.reduced import gaussian_observations
+from .fit import fit_process
 from .law import Emulation
-from .process import fit_process
 
 _WILD = 1e4  # times the typical deviation of an output
 

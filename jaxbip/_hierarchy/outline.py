@@ -38,13 +38,10 @@ def _outline(family: Any) -> Outline:
     if family.is_random:
         family = family.guided_by(jax.random.key(0), STAND_IN_REALISATIONS)
 
-    def from_prior() -> tuple[np.ndarray, np.ndarray]:
-        return family.hyperprior.white_draws(np.random.default_rng(0), _PRIOR_DRAWS), family.origin
-
-    with meanwhile(from_prior):
+    with meanwhile(_from_prior, family):
         structure = structure_of(family)
         atlas = exact_atlas(family, structure)
-    (prior_draws, eta), generator = from_prior(), np.random.default_rng(1)
+    (prior_draws, eta), generator = _from_prior(family), np.random.default_rng(1)
     wide = from_hyperprior(prior_draws, eta)
     if atlas is not None:
         return Outline(structure, atlas, *fitted(atlas, wide, generator), prior_draws)
@@ -59,6 +56,10 @@ def _outline(family: Any) -> Outline:
         eta = np.median(draws, axis=0)
     assert atlas is not None
     return Outline(structure, atlas, proposal, draws, prior_draws)
+
+
+def _from_prior(family: Any) -> tuple[np.ndarray, np.ndarray]:
+    return family.hyperprior.white_draws(np.random.default_rng(0), _PRIOR_DRAWS), family.origin
 
 
 def has_not_moved(atlas: Atlas, proposal: Proposal, sds: float) -> bool:

@@ -17,6 +17,7 @@ from .shorthand import Shorthand
 
 MOST_REFACTORED = 256  # rows of a Gram matrix that is factorised at each step
 _MOST_DECOMPOSED, _PROBES = 4096, 4
+_SMALL_MATRIX = 2**12  # entries; using it costs less than compiling the search for a diagonal
 
 
 class Structure(NamedTuple):
@@ -98,7 +99,8 @@ def exact_atlas(family: Family, structure: Structure) -> Atlas | None:
     chart: Chart | None = None
     if structure.proportional and structure.form is not None:
         parts = None
-        if structure.form != "dense" and unknowns > 16 and data > 64:
+        small = structure.form == "scalar" and fewer * unknowns <= _SMALL_MATRIX
+        if structure.form != "dense" and unknowns > 16 and data > 64 and not small:
             parts = _diagonal(family, eta)
         most = _MOST_DECOMPOSED if structure.form == "scalar" else MOST_REFACTORED
         if parts is None and storable and fewer <= most:

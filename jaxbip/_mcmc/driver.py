@@ -12,10 +12,12 @@ import numpy as np
 from .._batch.devices import is_key, placed
 from .._batch.engine import map_chunks
 from .._batch.workers import on_cpu
+from .._core.randomness import folded_in
 from .._model.problem import InverseProblem
 from .._optimise.roots import DenseRoot
 from .._storage.checkpoint import Arrays, Checkpoint
 from .chain import Chain, advance, first_log_step
+from .folding import folded
 from .frames import Frames
 from .kernel import Kernel
 
@@ -162,7 +164,7 @@ def compile_chains(problem: InverseProblem, kernel: Kernel, chains: int) -> None
     size, count = problem.prior.dimension, 1 if on_cpu() else chains
     frames = Frames.around(np.zeros((1, size)), [DenseRoot(np.eye(size))], [0])
     starts = np.zeros(count, int), np.zeros((count, size))
-    Chains(problem, frames, kernel, *starts, np.random.default_rng(0))
+    Chains(folded(problem), frames, kernel, *starts, np.random.default_rng(0))
 
 
 def _block_length(dimension: int) -> int:
@@ -201,7 +203,7 @@ def run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
 
         def transition(number: Any, loop: Any) -> Any:
             chain, tally, failed_label = loop
-            step_key = jax.random.fold_in(key, block.first + number)
+            step_key = folded_in(key, block.first + number)
             moved, info = advance(problem, frames, kernel, step_key, chain, block.adapting)
             failed = ~jnp.isnan(info.failed_at[0])
             sums = map(jnp.add, tally, (*info[:3], failed))

@@ -15,6 +15,7 @@ from .._batch.programs import with_options
 from .._batch.workers import on_cpu
 from .._core.inputs import as_count, as_key
 from .._core.module import replaced
+from .._core.randomness import folded_in
 from .._model.identity import run_identity
 from .._model.random_problem import RandomProblem
 from .._optimise.descent import MAX_STEPS, each
@@ -105,14 +106,12 @@ def _chains(shared: Any, numbers: jax.Array, lengths: tuple[int, int]) -> Any:
         problem = guide.with_likelihood(likelihood)
         frames = _own_frames(problem, shared_frames, scale)
         # Realisations use the small numbers of this key.
-        key = jax.random.fold_in(jax.random.fold_in(numbered.key, 2**32 - 1), number)
+        key = folded_in(folded_in(numbered.key, 2**32 - 1), number)
         log_step, origin = first_log_step(kernel, len(scale)) + 0 * scale[0], 0 * scale
         chain = Chain.starting(jnp.argmax(frames.log_shares), kernel.unseen(origin), log_step)
 
         def step(chain: Chain, i: Any) -> Any:
-            chain, info = advance(
-                problem, frames, kernel, jax.random.fold_in(key, i), chain, i <= warmup
-            )
+            chain, info = advance(problem, frames, kernel, folded_in(key, i), chain, i <= warmup)
             w = frames.to_white(chain.label, chain.state.x)
             return chain, (jnp.where(jnp.isfinite(frames.log_shares).any(), w, jnp.nan), *info[:2])
 

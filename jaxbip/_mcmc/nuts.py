@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer import hmc_util
 
+from .._core.randomness import unrolled
 from .kernel import UNSEEN, Energy, Info, Kernel, State
 
 _MAX_DEPTH = 10
@@ -31,7 +32,7 @@ class NUTS(Kernel):
             return 0.5 * jnp.sum(momentum**2)
 
         _, leapfrog = hmc_util.velocity_verlet(energy, kinetic)
-        momentum_key, tree_key = jax.random.split(key)
+        momentum_key, tree_key = jax.random.split(unrolled(key))
         momentum = jax.random.normal(momentum_key, state.x.shape)
         tree = hmc_util.build_tree(
             leapfrog,

@@ -8,6 +8,7 @@ import numpy as np
 from .._batch.engine import map_rows
 from .._batch.memory import require_memory
 from .._core.inputs import as_count, as_key, host_generator
+from .._core.randomness import folded_in
 from .._model.likelihood import DataLikelihood
 from .._model.problem import check_problem
 from .samples import Samples
@@ -50,6 +51,6 @@ def _without_noise(shared: Any, row: Any) -> jax.Array:
 
 
 def _with_noise(shared: Any, row: Any) -> jax.Array:
-    (problem, w), key = _conditional(shared[0], row[1]), jax.random.fold_in(shared[1], row[0])
+    (problem, w), key = _conditional(shared[0], row[1]), folded_in(shared[1], row[0])
     prediction, u = _without_noise(shared, row), problem.prior.to_u(w)
     return problem.likelihood.observations.draw(key, prediction, u)

@@ -1,7 +1,6 @@
 """Posterior sampling, from the mode search to the checks on the draws."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._batch.programs import with_options
 from .._batch.workers import meanwhile, progress_bar
 from .._core.inputs import as_count, as_key, child_key, host_generator
 from .._forward.linear import is_linear_gaussian
@@ -25,7 +25,6 @@ from .checks import POTENTIAL_ERROR, check_marginal, check_solved, loosenings, p
 from .driver import Chains, compile_chains
 from .estimated import PseudoMarginal
 from .exact import exact_draws
-from .folding import folded
 from .frames import Frames
 from .job import Job
 from .kernel import Kernel
@@ -179,7 +178,7 @@ def _by_kernel(problem: Any, kernel: Kernel, job: Job) -> Samples:
     target, kernel = as_target(problem, kernel, host_generator(job.key))
     dense = target.guide is problem and kernel.preconditioned and not problem.is_external
     dense = dense and problem.prior.dimension <= FEW_UNKNOWNS
-    with meanwhile(lambda: compile_chains(folded(problem), kernel, job.chains) if dense else None):
+    with meanwhile(with_options(compile_chains, chains=job.chains), problem, kernel, when=dense):
         found = target.survey()
 
     def attempt(guide: InverseProblem, exact: InverseProblem | None = None) -> Samples:
@@ -190,8 +189,8 @@ def _by_kernel(problem: Any, kernel: Kernel, job: Job) -> Samples:
 
 def _by_chains(target: Target, found: Survey, kernel: Kernel, job: Job) -> Samples:
     generator, recorder = host_generator(job.key), job.recorder
-    landscape = dataclasses.replace(found.landscape, problem=target.guide)
-    judge = dataclasses.replace(landscape, problem=target.exact or target.guide)
+    landscape = found.landscape.of(target.guide)
+    judge = landscape.of(target.exact or target.guide)
     frames, labels, starts = frames_and_starts(found, judge, kernel, job.chains, generator)
     probes = np.vstack([mode.draws(generator, 32) for mode in found.modes[:8]])
     is_plain = target.exact is None and target.random is None

@@ -13,6 +13,7 @@ from .._batch.engine import map_rows
 from .._batch.memory import require_memory
 from .._core.derivatives import guarded
 from .._core.inputs import as_count, child_key
+from .._core.randomness import folded_in
 from .._model.forward import OutOfSteps
 from .._model.marginal import log_sum
 from .._model.problem import InverseProblem, white_potential
@@ -175,7 +176,8 @@ def _frame(
         return centre, LowRankRoot.diagonal(scale)
     mean, size = points.mean(axis=0, dtype=float), points.shape[1]
     if size <= FEW_UNKNOWNS:
-        cov = np.atleast_2d(np.cov(points.T))
+        # Not by BLAS, whose threads would go on spinning on the cores that the moves need.
+        cov = np.einsum("ni,nj->ij", points - mean, points - mean) / (len(points) - 1)
         ridge = np.diag(np.diagonal(cov) * (size / len(points)) ** 2 + (1e-12 * scale) ** 2)
         return mean, DenseRoot(np.linalg.cholesky(cov + ridge))
     full: Any = survey(problem).modes[0].spread
@@ -195,7 +197,7 @@ def _move(shared: Any, row: Any) -> Any:
         return guarded(tempered, centre + root.times(x))
 
     state = kernel.init(energy, root.solve(w - centre))
-    state, info = kernel.transition(energy, jax.random.fold_in(key, number), state, step_size)
+    state, info = kernel.transition(energy, folded_in(key, number), state, step_size)
     w = centre + root.times(state.x)
     failed = ~jnp.isnan(info.failed_at[0])
     return w, white_potential(problem, w), (info.acceptance, failed, info.evaluations + 2)

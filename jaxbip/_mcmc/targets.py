@@ -77,8 +77,7 @@ class Target:
         if len(gaps) > _SCREEN_PROBES / 2 and gaps.std() < _POOR_SCREEN:
             return found
         own = survey(self.exact)
-        landscape = dataclasses.replace(own.landscape, problem=found.problem)
-        return dataclasses.replace(own, landscape=landscape)
+        return dataclasses.replace(own, landscape=own.landscape.of(found.problem))
 
 
 def as_target(

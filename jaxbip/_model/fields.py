@@ -27,6 +27,7 @@ from .._core.inputs import (
     squeezed,
 )
 from .._core.products import product
+from .._core.randomness import folded_in, quick_normals
 from .blocks import Block
 from .coefficients import COEFFICIENTS
 
@@ -113,7 +114,7 @@ class Field(Block):
 
 def _draw(shared: Any, number: Any) -> jax.Array:
     field, key = shared
-    return field.to_u(jax.random.normal(jax.random.fold_in(key, number), field.white_shape))
+    return field.to_u(quick_normals(folded_in(key, number), field.dimension, 0)[0])
 
 
 class SeriesField(Field):

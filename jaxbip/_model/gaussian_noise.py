@@ -20,6 +20,7 @@ from .._core.inputs import (
 )
 from .._core.module import Module, replaced
 from .._core.products import full_precision, product
+from .._core.randomness import unrolled
 from .observations import Observations
 
 
@@ -86,9 +87,15 @@ class GaussianObservations(Observations):
             self.fixed = None
             jax.eval_shape(lambda u: _whitening(noise, self.observed, u), u)
             return
-        if not is_traced(noise.value, self.observed):
-            _check(noise, np.asarray(self.observed))
-        self.fixed = _whitening(noise, self.observed, None)
+        if is_traced(noise.value, self.observed):
+            self.fixed = _whitening(noise, self.observed, None)
+            return
+        value, observed = np.asarray(noise.value), np.asarray(self.observed)
+        _check(noise, observed)
+        if noise.is_dense(value, observed.size):
+            self.fixed = _whitening(noise, self.observed, None)
+        else:  # on the host, which compiles nothing
+            self.fixed = jax.tree.map(on_device, _diagonal_whitening(noise, value, observed, np))
 
     def _whitening(self, u: PyTree) -> Whitening:
         return _whitening(self.noise, self.observed, u) if self.fixed is None else self.fixed
@@ -105,7 +112,7 @@ class GaussianObservations(Observations):
     def draw(self, key: jax.Array, prediction: jax.Array, u: PyTree) -> jax.Array:
         """New data, missing entries included."""
         whitening = _whitening(self.noise, jnp.ones_like(self.observed), u)
-        normals = jax.random.normal(key, prediction.shape)
+        normals = jax.random.normal(unrolled(key), (prediction.size,)).reshape(prediction.shape)
         if not whitening.dense:
             return prediction + normals / whitening.factor
         lower = self.noise.kind == "cov"
@@ -121,9 +128,10 @@ class GaussianObservations(Observations):
         return self.fixed is not None
 
     @property
-    def constant(self) -> jax.Array:
-        constant = 0.5 * math.log(2 * math.pi) * jnp.sum(self.observed)
-        return constant if self.fixed is None else constant + self.fixed.log_scale
+    def constant(self) -> Any:
+        xp: Any = jnp if is_traced(self) else np
+        log_scale = 0.0 if self.fixed is None else xp.asarray(self.fixed.log_scale)
+        return 0.5 * math.log(2 * math.pi) * xp.asarray(self.observed).sum() + log_scale
 
 
 @jax.jit
@@ -133,9 +141,12 @@ def _whitening(noise: GaussianNoise, observed: jax.Array, u: PyTree) -> Whitenin
         with full_precision():
             factor = _dense_factor(value, noise.kind, observed.reshape(-1))
         return Whitening(factor, -jnp.sum(jnp.log(jnp.diagonal(factor))), dense=True)
-    value = jnp.where(observed, per_datum(value, noise.kind, observed.shape), 1)
-    factor = noise.inverse_sd(value)
-    return Whitening(factor, -jnp.sum(jnp.log(factor)), dense=False)
+    return _diagonal_whitening(noise, value, observed, jnp)
+
+
+def _diagonal_whitening(noise: GaussianNoise, value: Any, observed: Any, xp: Any) -> Whitening:
+    factor = noise.inverse_sd(xp.where(observed, per_datum(value, noise.kind, observed.shape), 1))
+    return Whitening(factor, -xp.sum(xp.log(factor)), dense=False)
 
 
 def _dense_factor(matrix: jax.Array, kind: str, observed: jax.Array) -> jax.Array:

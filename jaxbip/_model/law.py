@@ -14,6 +14,7 @@ from .._batch.programs import profile_of
 from .._core.functions import Function
 from .._core.inputs import PyTree
 from .._core.module import Module
+from .._core.randomness import folded_in
 from .forward import FunctionModel
 from .likelihood import BarePotential, DataLikelihood, Likelihood
 
@@ -179,7 +180,7 @@ class Realisations(Module):
 
     def noise(self, number: Any) -> PyTree:
         stream, sign = (number // 2, 1 - 2 * (number % 2)) if self.paired else (number, 1)
-        return self.law.realise(self.exact, jax.random.fold_in(self.key, stream), sign)
+        return self.law.realise(self.exact, folded_in(self.key, stream), sign)
 
     def batch_potential(self, noise: PyTree, u: PyTree) -> jax.Array:
         return self.law.batch_potential(self.exact, noise, u)

@@ -3,80 +3,41 @@
 Only the objective is compiled. An optimiser's own loop would take several times as long to compile.
 """
 
-import functools
-import math
-import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._batch.programs import with_options
-from .._batch.turns import taking_turns
-from .._batch.workers import CORES, on_cpu, run_all
-from .._core.inputs import float_dtype
 from .iteration import PATIENCE, Descent, energy_slack
 
-_CPU_ROWS, _ACCELERATOR_ROWS, _WORTH_SHARING = 64, 256, 5e-4  # the last in seconds
 _DECREASE, _FLATTENING, _MOST_TRIALS = 1e-4, 0.9, 20
 
 
-class Gradients:
-    """Values and gradients of `objective(shared, x)` for any number of rows, from one program.
+def bfgs(
+    gradients: Callable[[np.ndarray], Any],
+    starts: np.ndarray,
+    max_steps: int,
+    *,
+    stride: Any = 1.0,
+    tolerance: float = 0.0,
+) -> Descent:
+    """Descend from each row until its value changes by no more than rounding or `tolerance`.
 
-    An accelerator takes up to `lanes` rows side by side. On a CPU they would wait for the slowest.
-    """
-
-    def __init__(self, objective: Callable[..., Any], shared: Any, lanes: int = _ACCELERATOR_ROWS):
-        self.run = taking_turns(with_options(_gradients, objective=objective))
-        self.shared, self.seconds = jax.device_put(shared), math.inf
-        self.rows = _CPU_ROWS if on_cpu() else lanes
-
-    def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (count, size), began = points.shape, time.perf_counter()
-        parts = 2 * CORES if self.seconds > _WORTH_SHARING and on_cpu() else 1
-        share = min(self.rows, math.ceil(count / parts))
-
-        def work(first: int) -> np.ndarray:
-            own = points[first : first + share]
-            padded = np.resize(own.astype(float_dtype()), (self.rows, size))
-            return np.asarray(self.run(self.shared, padded, len(own)))[: len(own)]
-
-        both = np.concatenate(run_all(work, range(0, count, share)), dtype=float)
-        self.seconds = time.perf_counter() - began
-        return both[:, 0], both[:, 1:]
-
-
-@functools.partial(jax.jit, static_argnames="objective")
-def _gradients(shared: Any, points: jax.Array, count: Any, objective: Any) -> jax.Array:
-    def both(x: jax.Array) -> jax.Array:
-        return jnp.append(*jax.value_and_grad(objective, 1)(shared, x))
-
-    if not on_cpu():
-        return jax.vmap(both)(points)
-    empty = jnp.zeros((len(points), 1 + points.shape[1]))
-    return jax.lax.fori_loop(0, count, lambda i, rows: rows.at[i].set(both(points[i])), empty)
-
-
-def bfgs(gradients: Callable[[np.ndarray], Any], starts: np.ndarray, max_steps: int) -> Descent:
-    """Descend from each row until its value stops changing. The unit of x is a fair first step.
-
-    A round tries one point for each unfinished start. Line searches bracket a step that meets the
-    weak Wolfe conditions, which also cope with kinks, and with walls of failures.
+    First steps are at most `stride` long. A round tries one point for each unfinished start. Line
+    searches bracket a step that meets the weak Wolfe conditions, which cope with kinks and walls.
     """
     x = np.array(starts, float)
     (value, slope), count = gradients(x), len(x)
     inverse, fresh = np.zeros((*x.shape, x.shape[1])), np.ones(count, bool)
     steps, stalls, trials = np.zeros((3, count), int)
     direction, (length, low, high, longest) = 0 * x, np.zeros((4, count))
+    strides = np.broadcast_to(stride, count)
     due = active = np.isfinite(value) & np.isfinite(slope).all(axis=1)
     with np.errstate(all="ignore"):
         while (active := active & (steps < max_steps) & (stalls < PATIENCE)).any():
             if (i := np.flatnonzero(due & active)).size:
                 if (j := i[fresh[i]]).size:
-                    gains = 1 / np.maximum(np.linalg.norm(slope[j], axis=1), 1)
+                    gains = np.minimum(strides[j] / np.linalg.norm(slope[j], axis=1), 1)
                     inverse[j] = gains[:, None, None] * np.eye(x.shape[1])
                 direction[i] = -(inverse[i] @ slope[i, :, None])[..., 0]
                 # A long step could cross a bounded prior, to where its bijection is flat.
@@ -90,6 +51,7 @@ def bfgs(gradients: Callable[[np.ndarray], Any], starts: np.ndarray, max_steps: 
             curvature = np.vecdot(bend, step)
             lower = (rise <= _DECREASE * promise + slack) & np.isfinite(curvature)
             trials[i] += 1
+            slack = np.maximum(slack, tolerance)
             spent = ~(promise < -slack) & (high[i] < np.inf) | (trials[i] >= _MOST_TRIALS)
             flatter = curvature >= (_FLATTENING - 1) * promise
             moves = lower & (flatter | spent | (length[i] >= longest[i]))

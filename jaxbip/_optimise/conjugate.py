@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
 
 from .._batch.memory import MOST_STORED
 from .._model.problem import InverseProblem
@@ -44,7 +43,7 @@ def white_posterior(problem: InverseProblem) -> tuple[np.ndarray, DenseRoot, flo
     triangle: Any = np.linalg.qr(
         np.block([[rows, targets[:, None]], [np.eye(size, size + 1)]]), "r"
     )
-    root = linalg.solve_triangular(triangle[:size, :size], np.eye(size))
+    root = np.linalg.inv(triangle[:size, :size])
     return (
         root @ triangle[:size, size],
         DenseRoot(root),

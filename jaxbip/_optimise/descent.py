@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._batch.engine import map_chunks, map_rows
+from .._batch.gradients import gradients_of
 from .._batch.programs import with_options
 from .._batch.workers import on_cpu
 from .._core.inputs import PyTree, check_choice, tree_size
 from .._model.problem import InverseProblem
-from .bfgs import Gradients, bfgs
+from .bfgs import bfgs
 from .gauss_newton import gauss_newton
 from .iteration import Descent, minimise
 
@@ -53,18 +54,22 @@ class Landscape:
         many = tree_size(self.problem) > _LARGE_PROBLEM or len(self.scale) > FEW_UNKNOWNS
         return many or self.problem.is_external
 
-    @functools.cached_property
-    def _gradients(self) -> Gradients | None:
-        """In units of `scale`; None where a compiled optimiser descends instead of `bfgs`."""
-        steered = self.optimiser is None and len(self.scale) <= _MOST_STEERED_UNKNOWNS
-        if not steered or self.problem.is_external:
-            return None
-        shared = self.problem, float(self.of_u), self.scale
-        return Gradients(_scaled_energy, shared, 8 if self._is_large else 256)
+    @property
+    def is_steered(self) -> bool:
+        """Whether `bfgs` descends, rather than a compiled optimiser."""
+        few = len(self.scale) <= _MOST_STEERED_UNKNOWNS
+        return few and self.optimiser is None and not self.problem.is_external
 
-    def descend(self, starts: np.ndarray, max_steps: int) -> Descent:
-        if self._gradients is not None:
-            end = bfgs(self._gradients, starts / self.scale, max_steps)
+    @functools.cached_property
+    def _gradients(self) -> Callable[[np.ndarray], Any]:
+        """In units of `scale`."""
+        shared = self.problem, float(self.of_u), self.scale
+        return gradients_of(_scaled_energy, shared, len(self.scale), 8 if self._is_large else 256)
+
+    def descend(self, starts: np.ndarray, max_steps: int, stride: Any = 1.0) -> Descent:
+        """`stride`, in units of `scale`, bounds the first steps of `bfgs`."""
+        if self.is_steered:
+            end = bfgs(self._gradients, starts / self.scale, max_steps, stride=stride)
             return end._replace(point=end.point * self.scale, gradient=end.gradient / self.scale)
         shared = jax.device_put(
             (self.problem.with_gradient(), self.scale, float(self.of_u), max_steps)
@@ -77,7 +82,7 @@ class Landscape:
 
     def evaluate(self, points: np.ndarray) -> Descent:
         """Energies and gradients, through the program that descends."""
-        if self._gradients is not None:
+        if self.is_steered:
             energies, slopes = self._gradients(points / self.scale)
         elif self.problem.is_external:  # its gradient would cost many runs
             energies = map_rows(_scaled_energy, (self.problem, float(self.of_u), 1.0), points)
@@ -86,8 +91,11 @@ class Landscape:
             return self.descend(points, 0)
         return Descent(points, energies, slopes / self.scale, np.zeros(len(points), bool))
 
+    def of(self, problem: InverseProblem) -> "Landscape":
+        return self if problem is self.problem else dataclasses.replace(self, problem=problem)
+
     def with_tolerance(self, factor: float) -> "Landscape":
-        return dataclasses.replace(self, problem=self.problem.with_tolerance(factor))
+        return self.of(self.problem.with_tolerance(factor))
 
 
 @functools.partial(jax.jit, static_argnames="optimiser")

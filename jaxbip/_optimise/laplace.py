@@ -1,5 +1,6 @@
 """The Laplace approximation."""
 
+import functools
 import math
 from typing import Any
 
@@ -47,13 +48,12 @@ class Laplace(Module):
 
     @property
     def cov(self) -> jax.Array:
-        return _covariance(self.prior, self.white_mean, self.white_factor)
+        return _covariance(self.prior, self.white_mean, self.root)
 
     def sample(self, key: Any, draws: int) -> PyTree:
         shape = as_count(draws, "draws"), len(self.white_mean)
         require_memory(3 * math.prod(shape), f"{draws} draws")
-        offsets = self.root.times(jax.random.normal(as_key(key), shape))
-        return jax.vmap(self.prior.to_u)(self.white_mean + offsets)
+        return _draws(self, as_key(key), shape)
 
 
 def laplace(
@@ -109,13 +109,18 @@ def _check(mode: Mode, truncated: bool) -> None:
         )
 
 
+@functools.partial(jax.jit, static_argnames="shape")
+def _draws(fit: Laplace, key: jax.Array, shape: tuple[int, int]) -> PyTree:
+    return jax.vmap(fit.prior.to_u)(fit.white_mean + fit.root.times(jax.random.normal(key, shape)))
+
+
 def _to_u_derivative(prior: Prior, w: jax.Array, rows: jax.Array) -> jax.Array:
     return jax.vmap(jax.linearize(lambda w: ravel_pytree(prior.to_u(w))[0], w)[1])(rows)
 
 
 @jax.jit
-def _covariance(prior: Prior, w: jax.Array, factor: jax.Array) -> jax.Array:
-    rows = _to_u_derivative(prior, w, factor.T)
+def _covariance(prior: Prior, w: jax.Array, root: Root) -> jax.Array:
+    rows = _to_u_derivative(prior, w, jnp.asarray(root.as_matrix()).T)
     return product(rows.T, rows)
 
 

@@ -58,6 +58,9 @@ class DenseRoot(Root):
     def informed(self) -> Any:
         return self.matrix.T
 
+    def as_matrix(self) -> np.ndarray:
+        return self.matrix
+
 
 class LowRankRoot(Root):
     """F = diag(spread) (I + V' diag(eigenvalues) V)^(-1/2), where V has the orthonormal `axes`.

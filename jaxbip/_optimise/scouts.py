@@ -1,12 +1,12 @@
 """Prior draws, screened for starts."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._batch.programs import with_options
 from .._batch.workers import meanwhile
 from .._core.inputs import host_generator
 from .._forward.rows import RowModel, on_rows
@@ -16,9 +16,10 @@ from .._model.problem import InverseProblem
 from .._model.reduced import RowWeights
 from .descent import FEW_UNKNOWNS, Landscape
 from .iteration import Descent
+from .valleys import fringe_of, valleys
 
 _ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
-_MANY_DATA = 500_000
+_MANY_DATA, _USUAL_DRAWS = 500_000, 1024
 _PILOT_ROWS, _FEWEST_ROWS_FOR_PILOT = 2**13, 2**16
 
 
@@ -30,7 +31,7 @@ def search_effort(problem: InverseProblem) -> tuple[int, int]:
     if problem.prior.dimension > FEW_UNKNOWNS or problem.is_external:
         return 64, 4
     expensive = problem.likelihood.size > _MANY_DATA and _pilot_weights(problem) is None
-    return (128, 8) if expensive else (1024, 32)
+    return (128, 8) if expensive else (_USUAL_DRAWS, 32)
 
 
 def prior_scale(prior: Prior, draws: Any, xp: Any = np) -> Any:
@@ -50,19 +51,26 @@ class Scouts:
         self, problem: InverseProblem, key: Any, of_u: bool, starts: int, optimiser: Any = None
     ):
         self.generator = host_generator(key)
-        count = max(starts, search_effort(problem)[0])
-        self.points = problem.prior.white_draws(self.generator, count)
+        prior, count = problem.prior, max(starts, search_effort(problem)[0])
+        self.pilot = _pilot(problem, self.generator)
+        # Other priors' samplers take a while to compile.
+        warm_up, slow = with_options(_compile, optimiser=optimiser), not prior.white_mask.all()
+        with meanwhile(warm_up, problem, when=slow and not self.pilot and not problem.is_external):
+            self.points = prior.white_draws(self.generator, count)
         # Twice each, since a mode that is reached only once calls for more starts.
         for i, landmark in enumerate(2 * problem.likelihood.landmarks):
-            self.points[-1 - i] = _to_white(problem.prior, landmark)
-        self.landscape = Landscape(
-            problem, prior_scale(problem.prior, self.points), of_u, optimiser
-        )
-        self.pilot = _pilot(problem, self.generator)
+            self.points[-1 - i] = _to_white(prior, landmark)
+        self.landscape = Landscape(problem, prior_scale(prior, self.points), of_u, optimiser)
         rough = self.pilot or problem.with_tolerance(_loosening(problem))
-        self.rough = dataclasses.replace(self.landscape, problem=rough)
-        with meanwhile(lambda: self.pilot and self.landscape.evaluate(self.points[:1])):
+        self.rough = self.landscape.of(rough)
+        with meanwhile(warm_up, problem, when=self.pilot is not None):
             self.energies = np.concatenate([self._screen(p) for p in np.split(self.points, [32])])
+        # An adaptive solver has no false modes, and would crawl in the corners of a fringe.
+        cheap = count >= _USUAL_DRAWS and not isinstance(problem.forward, AdaptiveModel)
+        fringe = fringe_of(self.points, self.generator) if cheap else self.points[:0]
+        self.seen = np.vstack([fringe, self.points])
+        on_fringe = self.rough.evaluate(fringe).energy if len(fringe) else []
+        self.seen_energies = np.r_[on_fringe, self.energies]
         finite = np.flatnonzero(np.isfinite(self.energies))
         if not finite.size:
             if (cause := getattr(problem.forward, "last_error", None)) is not None:
@@ -89,8 +97,13 @@ class Scouts:
         return int(np.sum(~np.isfinite(self.energies)))
 
     def descend(self, first: int, last: int, max_steps: int) -> Descent:
-        """Where the given starts lead, lowest energy first."""
-        found = _sorted(self.rough.descend(self.points[self.order[first:last]], max_steps))
+        """Where the given starts lead, lowest energy first. The `valleys` join the first ones."""
+        starts, strides = self.points[self.order[first:last]], np.zeros(0)
+        if not first and self.rough.is_steered:
+            low, strides = valleys(self.seen / self.rough.scale, self.seen_energies, last // 4)
+            starts = np.vstack([self.seen[low], starts])
+        strides = np.r_[strides, np.ones(len(starts) - len(strides))]
+        found = _sorted(self.rough.descend(starts, max_steps, strides))
         return found if self.pilot is None else _sorted(self._finish(found, max_steps))
 
     def _finish(self, rough: Descent, max_steps: int) -> Descent:
@@ -103,6 +116,11 @@ class Scouts:
         return Descent(
             *(np.concatenate([new[position], old[~plausible]]) for new, old in zip(ends, rough))
         )
+
+
+def _compile(problem: InverseProblem, optimiser: Any) -> None:
+    size = problem.prior.dimension
+    Landscape(problem, np.ones(size), False, optimiser).evaluate(np.zeros((1, size)))
 
 
 def leaders(points: np.ndarray, scale: np.ndarray) -> np.ndarray:

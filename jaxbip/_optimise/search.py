@@ -35,7 +35,7 @@ class Survey:
     """The modes of the posterior in white coordinates, most massive first.
 
     The landscape's problem has a budget of steps that proved enough. `minima` holds the modes'
-    points, then the other distinct ends of descents, lowest first.
+    points, then the other distinct ends of descents, lowest first. `scouts` are prior draws.
     """
 
     landscape: Landscape

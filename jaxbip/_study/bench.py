@@ -84,7 +84,7 @@ class Bench:
                 )
             generator = self.stream(size, 5)
             work = self.count, generator, self.checkpoint, name
-            return measure_level(self._reference[1], member, numbered, *work)
+            return measure_level(self._reference[1], numbered, *work)
 
         return with_enough_steps(attempt, self.solved)
 

@@ -17,7 +17,7 @@ from .._optimise.search import survey
 from .._storage.checkpoint import opened
 from .._storage.files import provenance
 from .bench import Bench
-from .cost import evaluation_seconds
+from .cost import evaluation_seconds, timer
 from .map_errors import Errors, measure_map_errors
 from .results import Study
 
@@ -64,7 +64,10 @@ def convergence_study(
         if len(laws) < len(members) and (laws or map_errors):
             raise ValueError("map_errors and mixed families need a RandomProblem at every size")
         levels = []
-        with progress_bar(len(sizes), "study", progress) as bar:
+        with (
+            meanwhile(timer, members[0], laws, when=costs is None),
+            progress_bar(len(sizes), "study", progress) as bar,
+        ):
             for size, member in zip(sizes, members):
                 levels.append(bench.level(size, member, laws)._replace(rule=None))
                 bar.update()
@@ -77,7 +80,7 @@ def convergence_study(
 def _built(bench: Bench, approximate: Any, sizes: np.ndarray) -> tuple[list[Any], list[float]]:
     """The approximations, and the seconds that each took."""
     members, seconds, problem = [], [], bench.problem
-    with meanwhile(lambda: density_at(problem, np.zeros((1, problem.prior.dimension)))):
+    with meanwhile(density_at, problem, np.zeros((1, problem.prior.dimension))):
         for size in sizes:
             start = time.perf_counter()
             members.append(bench.checked(approximate(int(size)), size))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,17 +12,27 @@ import numpy as np
 from .._model.law import Law
 from .._model.problem import InverseProblem
 
-_LEAST_SECONDS, _MOST_WORK = 0.002, 2**31
+_LEAST_SECONDS, _MOST_WORK = 0.001, 2**31
 
 
 def evaluation_seconds(member: Any, laws: Sequence[Law]) -> float:
     """Warm, and one at a time. NaN for a simulator, or a realisation that is too large to draw."""
+    if (seconds := timer(member, laws)) is None:
+        return math.nan
+    count = 1
+    while (taken := seconds(count)) < _LEAST_SECONDS and count < 2**20:
+        count *= 4
+    return (taken if taken > 0.1 else min(taken, seconds(count))) / count
+
+
+def timer(member: Any, laws: Sequence[Law]) -> Callable[[int], float] | None:
+    """From a number of evaluations to their seconds, already compiled."""
     if isinstance(member, InverseProblem):
         if member.is_external:
-            return math.nan
+            return None
         prior, likelihood = member.prior, member.likelihood
     elif member.law.work > _MOST_WORK:
-        return math.nan
+        return None
     else:
         prior, law = member.exact.prior, member.law.padded(laws)
         likelihood = _a_draw(law, member.exact.likelihood, jax.random.key(0))
@@ -34,10 +44,7 @@ def evaluation_seconds(member: Any, laws: Sequence[Law]) -> float:
         return time.perf_counter() - start
 
     seconds(0)
-    count = 1
-    while (taken := seconds(count)) < _LEAST_SECONDS and count < 2**20:
-        count *= 4
-    return (taken if taken > 0.1 else min(taken, seconds(count))) / count
+    return seconds
 
 
 @jax.jit

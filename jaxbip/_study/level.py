@@ -19,14 +19,11 @@ from .._distance.estimators import (
     without_inner_floor,
 )
 from .._distance.floors import rounding_floor
-from .._distance.mixture import Mixture
 from .._distance.result import Distance, Estimate, resolve, unknown
 from .._model.identity import digest
 from .._model.law import Realisations
 from .._model.likelihood import Likelihood
 from .._model.marginal import LikelihoodSums
-from .._model.random_problem import RandomProblem
-from .._optimise.search import TooManyModes, survey
 from .._storage.checkpoint import Checkpoint
 from .reference import Reference, Rule
 
@@ -66,7 +63,6 @@ class _Pass:
 
 def measure_level(
     reference: Reference,
-    random: RandomProblem,
     realisations: Realisations,
     count: int,
     generator: np.random.Generator,
@@ -88,7 +84,7 @@ def measure_level(
         )
 
     wide = exact
-    if exact is not None and (remote := _remote_modes(reference, random, realisations, probed)):
+    if exact is not None and (remote := reference.outposts.cover(realisations, probed)):
         wide = exact.blended(remote, 0.5)
         rule = reference.rule_from(wide, 2 * len(rule.points), generator, "importance")
     result = evaluate(rule)
@@ -169,22 +165,3 @@ def _measured(rule: Rule, log_weights: np.ndarray, variants: np.ndarray | None) 
 
 def _potential(likelihood: Likelihood, u: PyTree) -> Any:
     return likelihood.potential(u)
-
-
-def _remote_modes(
-    reference: Reference, random: RandomProblem, realisations: Realisations, probed: np.ndarray
-) -> Mixture | None:
-    """Modes of an approximation that is dense where the exact posterior has no mass at all."""
-    if (outposts := reference.outposts) is None:
-        return None
-    far, near = np.hsplit(outposts.log_prior - realisations.table(probed, outposts.u), 2)
-    suspect = np.flatnonzero(far.max(axis=1) > near.max(axis=1) - 10)
-    if not suspect.size:
-        return None
-    likelihood = realisations.law.likelihood(
-        realisations.exact, realisations.noise(int(suspect[0]))
-    )
-    try:
-        return Mixture.of_modes(survey(random.exact.with_likelihood(likelihood)))
-    except TooManyModes:  # a rough approximation has mass all over the prior
-        return Mixture.of_prior(reference.found)

@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .._batch.engine import map_rows
 from .._batch.memory import power_of_two_above
 from .._distance.density import density_at
 from .._distance.floors import probe_lines, problem_floor
@@ -14,14 +13,13 @@ from .._distance.hellinger import posterior_blocks
 from .._distance.mixture import Mixture
 from .._distance.proposal import LEAST_EFFICIENCY, fit_proposal
 from .._model.law import Points
-from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .._optimise.search import Survey
 from .._storage.checkpoint import Checkpoint
+from .outposts import Outposts
 
 _REPLICATES = 16
 _EFFECTIVE_POINTS = 512
-_SCOUTS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +34,6 @@ class Rule:
     replicates: int
     method: str
     mixture: Mixture | None = None  # that the points were drawn from
-
-
-class Outposts(NamedTuple):
-    """Prior draws that the exact posterior ignores, then as many points that it does not."""
-
-    u: Points
-    log_prior: np.ndarray
 
 
 def _drawn(mixture: Mixture, count: int, generator: np.random.Generator) -> tuple[Any, Any]:
@@ -72,17 +63,7 @@ class Reference:
         else:
             self.mixture = None
             self.rule = self._rule_on_draws(posterior_blocks(problem, generator), checkpoint)
-        self.outposts = self._outposts(found)
-
-    def _outposts(self, found: Survey) -> Outposts | None:
-        peak = -min(mode.energy for mode in found.modes)
-        remote = found.scouts[~(-found.scout_energies > peak - 20)][:_SCOUTS]
-        if not len(remote):
-            return None
-        shape, prior = (_SCOUTS, remote.shape[1]), self.problem.prior
-        points = np.vstack([np.resize(remote, shape), np.resize(self.rule.points, shape)])
-        log_prior = map_rows(Prior.white_log_density, prior, points)
-        return Outposts(Points(prior.to_u_rows(points)), log_prior)
+        self.outposts = Outposts(self.problem, found, self.rule.points)
 
     def rule_from(
         self, mixture: Mixture, count: int, generator: np.random.Generator, method: str
