@@ -124,12 +124,41 @@ def cases(count, unknowns, side):
         lambda: problem(forward=jb.Linear(x)), np.asarray(x), np.asarray(y), side
     )
     yield emulation(generator, min(unknowns, 6))
-    yield "sample, smc", lambda: jb.sample(problem(), key=0, method="smc", draws=250).log_evidence
-    yield "analyse", lambda: jb.analyse(family(problem())(16), key=0).log_z
-    yield "choose_size", lambda: on_family(jb.choose_size, 0.05, realisations=128).size
-    yield "check_hypotheses", lambda: len(on_family(jb.check_hypotheses, SIZES).findings)
+    yield (
+        "sample, smc",
+        lambda: jb.sample(problem(), key=0, method="smc", draws=250).log_evidence,
+        "JAX",
+        lambda: plain.tempered_evidence(x, y, 1000),
+        1.0,
+    )
+    yield (
+        "analyse",
+        lambda: jb.analyse(family(problem())(16), key=0).log_z,
+        "SciPy, JAX",
+        lambda: plain.norms(x, y, [16], 256)[0],
+        0.1,
+    )
+    yield (
+        "choose_size",
+        lambda: np.log(on_family(jb.choose_size, 0.05, realisations=128).size),
+        "SciPy, JAX",
+        lambda: np.log(plain.least_size(x, y, 0.05, 128)),
+        0.3,
+    )
+
+    def log_z():
+        finding = on_family(jb.check_hypotheses, SIZES)["Theorem 1: 0 < Z < inf"]
+        return float(finding.evidence.split()[-1])
+
+    yield "check_hypotheses", log_z, "SciPy, JAX", lambda: plain.norms(x, y, SIZES, 128)[0], 0.15
     with tempfile.TemporaryDirectory() as folder:
-        yield "save and load", lambda: (samples.save(f"{folder}/a"), jb.load(f"{folder}/a").draws)
+        yield (
+            "save and load",
+            lambda: samples.save(f"{folder}/a") or jb.load(f"{folder}/a").draws["u"],
+            "xarray",
+            lambda: plain.round_trip(samples.draws["u"], f"{folder}/b"),
+            0,
+        )
 
 
 def linear_cases(linear, x, y, side):
@@ -186,15 +215,12 @@ def emulation(generator, unknowns):
 
 
 def measure(size):
-    for name, ours, *peer in cases(*SHAPES[size]):
-        results = race({"ours": ours} | ({"peer": peer[1]} if peer else {}), rounds=1)
-        (cold, warm, answer), ratios = results["ours"], ["", ""]
-        if peer:
-            np.testing.assert_allclose(answer, results["peer"][2], atol=peer[2], err_msg=name)
-            ratios = [f"{results['peer'][i] / results['ours'][i]:.2g}" for i in (0, 1)]
-        cells = f"{cold:.1f}, {warm:.2g}", ", ".join(filter(None, ratios))
+    for name, ours, peer_name, peer, tolerance in cases(*SHAPES[size]):
+        own, other = race({"ours": ours, "peer": peer}, rounds=5 if size == "small" else 2).values()
+        np.testing.assert_allclose(own[2], other[2], atol=tolerance, err_msg=name)
+        cells = f"{own[0]:.1f}, {own[1]:.2g}", f"{other[0] / own[0]:.2g}, {other[1] / own[1]:.2g}"
         print(size, name, *cells, file=sys.stderr, flush=True)
-        yield name, peer[0] if peer else "", *cells
+        yield name, peer_name, *cells
 
 
 def calls():

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray
 from numpyro.infer import MCMC, NUTS
 from scipy import fft, optimize, special, stats
 
@@ -67,12 +68,105 @@ def _table(points, inputs, data, size, count):
     return jax.lax.map(row, jax.random.split(jax.random.key(0), count))
 
 
-def study(inputs, data, sizes, count):
+def _distance_at(inputs, data, count):
+    """From a size to the RMS distance."""
     points, law = _rule(laplace(inputs, data), 1024)
     base = law.logpdf(points)
     exact = -energies(points, inputs, data) - base
-    tables = (-np.asarray(_table(points, inputs, data, size, count)) - base for size in sizes)
-    return np.array([_squares(exact, table).mean() ** 0.5 for table in tables])
+
+    def distance(size):
+        table = -np.asarray(_table(points, inputs, data, size, count)) - base
+        return _squares(exact, table).mean() ** 0.5
+
+    return distance
+
+
+def study(inputs, data, sizes, count):
+    return np.array(list(map(_distance_at(inputs, data, count), sizes)))
+
+
+def least_size(inputs, data, tolerance, count):
+    """By doubling from 16, then bisection to within 15%."""
+    distance, low, high = _distance_at(inputs, data, count), 0, 16
+    while distance(high) > tolerance:
+        low, high = high, 2 * high
+    while high > max(1.15 * low, low + 1):
+        middle = (low + high) // 2
+        low, high = (middle, high) if distance(middle) > tolerance else (low, middle)
+    return high
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _misfits_and_errors(points, inputs, data, size, count):
+    exact = jnp.tanh(points @ inputs.T)
+
+    def row(key):
+        own = jnp.tanh(points @ inputs.T) + jitter(key, size, data.shape)
+        return [jnp.sum((own - other) ** 2, axis=1) / (2 * SD**2) for other in (data, exact)]
+
+    return jax.lax.map(row, jax.random.split(jax.random.key(0), count))
+
+
+def norms(inputs, data, sizes, count):
+    """log Z, then at each size the distance and the mean squares of both errors under the prior."""
+    near, law = _rule(laplace(inputs, data), 1024)
+    points = np.vstack([near, np.random.default_rng(0).standard_normal(near.shape)])
+    log_prior = stats.norm.logpdf(points).sum(axis=1)
+    base = log_prior - np.logaddexp(log_prior, law.logpdf(points)) - np.log(1024)
+    exact = np.asarray(energies(points, inputs, data)) - np.sum(points**2, axis=1) / 2
+    results = [special.logsumexp(base - exact)]
+    for size in sizes:
+        table, errors = map(np.asarray, _misfits_and_errors(points, inputs, data, size, count))
+        results.append(_squares(base - exact, base - table).mean() ** 0.5)
+        results += [x.mean(axis=0) @ np.exp(base) for x in ((table - exact) ** 2, 2 * errors)]
+    return results
+
+
+@jax.jit
+def _hmc_moves(key, points, inputs, data, beta):
+    """Three moves of four leapfrog steps, under the particles' covariance."""
+    root = jnp.linalg.cholesky(jnp.cov(points.T))
+    both = jax.vmap(jax.value_and_grad(lambda u: beta * misfit(u, inputs, data) + u @ u / 2))
+
+    def leap(_, carry):
+        u, v, _, slope = carry
+        v -= 0.2 * slope @ root
+        value, slope = both(u := u + 0.4 * v @ root.T)
+        return u, v - 0.2 * slope @ root, value, slope
+
+    def move(state, key):
+        v_key, accept_key = jax.random.split(key)
+        v = jax.random.normal(v_key, points.shape)
+        u, w, value, slope = jax.lax.fori_loop(0, 4, leap, (state[0], v, *state[1:]))
+        rise = value - state[1] + jnp.sum(w**2 - v**2, axis=1) / 2
+        accept = jnp.log(jax.random.uniform(accept_key, rise.shape)) < -rise
+        return [jnp.where(accept, a.T, b.T).T for a, b in zip((u, value, slope), state)], None
+
+    u, value, _ = jax.lax.scan(move, [points, *both(points)], jax.random.split(key, 3))[0]
+    return u, (value - jnp.sum(u**2, axis=1) / 2) / beta
+
+
+def tempered_evidence(inputs, data, count):
+    generator, beta = np.random.default_rng(0), 0.0
+    points = generator.standard_normal((count, inputs.shape[1]))
+    misfits = np.asarray(energies(points, inputs, data)) - np.sum(points**2, axis=1) / 2
+    total = -len(data) * np.log(2 * np.pi * SD**2) / 2
+
+    def surplus(rise):
+        return 1 / np.sum(special.softmax(-rise * misfits) ** 2) - 0.6 * count
+
+    while beta < 1 - 1e-12:
+        rise = 1 - beta if surplus(1 - beta) > 0 else optimize.brentq(surplus, 0, 1 - beta)
+        total, beta = total + special.logsumexp(-rise * misfits, b=1 / count), beta + rise
+        points = generator.choice(points, count, p=special.softmax(-rise * misfits))
+        key = jax.random.key(generator.integers(2**31))
+        points, misfits = map(np.asarray, _hmc_moves(key, points, inputs, data, beta))
+    return total
+
+
+def round_trip(draws, path):
+    xarray.Dataset({"u": (("chain", "draw", "entry"), draws)}).to_netcdf(path, engine="h5netcdf")
+    return xarray.load_dataset(path, engine="h5netcdf")["u"].values
 
 
 @functools.partial(jax.jit, static_argnames=("warmup", "draws"))

@@ -15,7 +15,8 @@ from ._approximate.random_mesh import randomise_mesh
 from ._approximate.randomise_solver import RandomisedSolver, randomise_solver
 from ._distance.hellinger import hellinger
 from ._distance.result import Distance
-from ._emulate.emulate import Emulator, emulate
+from ._emulate.emulate import emulate
+from ._emulate.emulator import Emulator
 from ._forward.black_box import BlackBox
 from ._forward.darcy import Darcy
 from ._forward.linear import Linear
@@ -29,10 +30,11 @@ from ._mcmc.predictive import predictive
 from ._mcmc.reweight import reweight
 from ._mcmc.sample import sample
 from ._mcmc.samples import Samples
-from ._model.fields import GaussianField, KarhunenLoeveField, SeriesField
 from ._model.gaussian_noise import GaussianNoise
+from ._model.karhunen_loeve import KarhunenLoeveField
 from ._model.problem import InverseProblem
 from ._model.random_problem import RandomProblem
+from ._model.series_fields import GaussianField, SeriesField
 from ._optimise.laplace import Laplace, laplace
 from ._optimise.map_batch import map_estimates
 from ._optimise.map_estimate import MapEstimate, map_estimate

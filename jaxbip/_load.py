@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._emulate.emulate import Emulator
+from ._emulate.emulator import Emulator
 from ._emulate.saved import emulator_parts
 from ._mcmc.samples import Samples
 from ._mcmc.saved import sample_fields

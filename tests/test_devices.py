@@ -14,15 +14,15 @@ import pytest
 from support import decay_problem, run_python
 
 import jaxbip as jb
-from jaxbip._batch import engine, memory
+from jaxbip._batch import engine, memory, table
 from jaxbip._mcmc import driver
 from jaxbip._model.law import Realisations
 
 WORK = """
 import json, numpy as np, experiment, jaxbip as jb
-from jaxbip._batch import devices, engine
+from jaxbip._batch import devices, engine, table
 shards, gathered = set(), engine.gathered
-engine.gathered = lambda x: (shards.add(len(x.sharding.device_set)), gathered(x))[1]
+engine.gathered = table.gathered = lambda x: (shards.add(len(x.sharding.device_set)), gathered(x))[1]
 fit = jb.problems.linear_gaussian(2, 40)
 sketch, random = jb.sketch(fit, 8, deflate=False), experiment.approximate(8)
 results = [
@@ -79,7 +79,7 @@ def hot_programs(monkeypatch):
     solver, calls = jb.randomise_solver(decay_problem(), 8, scale=0.1), []
     numbered = solver.realisations(0, paired=False)
     noises = jax.vmap(numbered.noise)(np.arange(8))
-    yield engine.blockwise(Realisations.batch_potential, 4, 16), (numbered, noises, np.ones(32))
+    yield table.blockwise(Realisations.batch_potential, 4, 16), (numbered, noises, np.ones(32))
     run = engine.map_chunks
     monkeypatch.setattr(driver, "on_cpu", lambda: False)
     monkeypatch.setattr(driver, "map_chunks", lambda *a, **k: (calls.append(a), run(*a, **k))[1])

@@ -34,6 +34,11 @@ def test_fast_transforms_equal_their_sums(boundary, n):
     np.testing.assert_allclose(found, [weights @ matrix, weights @ matrix**2], atol=1e-10)
 
 
+def test_a_count_of_draws_needs_no_tuple():
+    field = jb.GaussianField((3, 4), regularity=1)
+    np.testing.assert_array_equal(field.sample(0, 5), field.sample(0, (5,)))
+
+
 def test_regularity_one_half_is_the_brownian_bridge():
     field = jb.GaussianField(511, regularity=0.5, precision=4)
     x = field.points

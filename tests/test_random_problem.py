@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import OFF_GRID, decay, decay_problem, identity
 
 import jaxbip as jb
-from jaxbip._batch.engine import map_table
+from jaxbip._batch.table import map_table
 from jaxbip._optimise.search import survey
 
 KEY = jax.random.key(3)

@@ -85,6 +85,16 @@ def _in_callers_context(work: Callable[..., Result]) -> Callable[..., Result]:
     return wrapped
 
 
+class Stretch:
+    """Moves a bar by one unit over `total` updates, and no further."""
+
+    def __init__(self, bar: Any, total: int):
+        self.bar, self.total, self.end = bar, total, bar.n + 1
+
+    def update(self, count: int) -> None:
+        self.bar.update(max(0, min(count / self.total, self.end - self.bar.n)))
+
+
 class _Lines:
     """Turns a bar's redrawing into lines, for a log file."""
 

@@ -107,9 +107,13 @@ def as_key(key: Any) -> jax.Array:
     raise ValueError(f"key must be one JAX random key or an integer seed, got {key!r}")
 
 
-def host_generator(key: Any) -> np.random.Generator:
-    """A NumPy generator determined by `key`: set-up draws through it, and so compiles nothing."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
+def host_generator(key: Any, *stream: int) -> np.random.Generator:
+    """A NumPy generator determined by `key` and `stream`, through which set-up compiles nothing."""
+    return np.random.default_rng([*key_words(key), *stream])
+
+
+def key_words(key: Any) -> list[int]:
+    return np.asarray(jax.random.key_data(as_key(key))).tolist()
 
 
 def child_key(generator: np.random.Generator) -> jax.Array:

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from .._batch.engine import map_rows
+from .._core.weights import normalised
 from .._model.forward import OutOfSteps
 from .._model.marginal import LikelihoodSums, MarginalLikelihood
 from .._model.prior import Prior
 from .._model.problem import InverseProblem, white_potential
-from .estimators import normalised
 
 
 @dataclasses.dataclass(frozen=True)

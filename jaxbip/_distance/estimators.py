@@ -8,20 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from .._model.marginal import log_sum
+from .._core.weights import normalised
 from .comparison import compare
 from .result import Distance, Estimate
-
-
-def normalised(log_weights: np.ndarray) -> np.ndarray:
-    """Log weights that sum to one along the last axis; a row without mass stays at -inf."""
-    total = log_sum(log_weights, keepdims=True)
-    return log_weights - np.where(np.isfinite(total), total, 0)
-
-
-def effective_size(log_weights: np.ndarray) -> np.ndarray:
-    squares = np.sum(np.exp(2 * normalised(log_weights)), axis=-1)
-    return np.divide(1, squares, out=np.zeros_like(squares), where=squares > 0)
 
 
 def squared_distances(

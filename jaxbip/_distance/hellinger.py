@@ -9,18 +9,13 @@ from .._batch.memory import power_of_two_above
 from .._batch.programs import call_type
 from .._batch.workers import meanwhile
 from .._core.inputs import as_key, as_positive, check_choice, child_key, host_generator
+from .._core.weights import effective_size
 from .._mcmc.sample import sample
 from .._model.effort import with_enough_steps
 from .._model.meshes import on_one_mesh
 from .._model.problem import InverseProblem, check_problem
-from .._optimise.search import check_searchable, survey
-from .estimators import (
-    effective_size,
-    pooled_estimate,
-    pooled_weights,
-    weighted_estimate,
-    with_comparison,
-)
+from .._optimise.search import check_concrete, survey
+from .estimators import pooled_estimate, pooled_weights, weighted_estimate, with_comparison
 from .floors import probe_lines, problem_floor
 from .gaussian import gaussian_distance, has_closed_form
 from .pair import View, allow_for_realisations, views
@@ -67,7 +62,7 @@ def hellinger(
             "method='gaussian' needs Linear models with Gaussian priors and fixed GaussianNoise, "
             "and at most 4096 unknowns"
         )
-    check_searchable(a, dense=False)
+    check_concrete(a)
     with meanwhile(survey, b, when=call_type((a,)) != call_type((b,))):
         first = survey(a)
     surveys = first, survey(b)

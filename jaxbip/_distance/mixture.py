@@ -7,10 +7,9 @@ import numpy as np
 from scipy import special
 from scipy.stats import qmc
 
-from .._model.marginal import log_sum
+from .._core.weights import flattened, log_sum, normalised
 from .._optimise.roots import DenseRoot, LowRankRoot, Root
 from .._optimise.search import Survey
-from .estimators import effective_size, normalised
 
 _TAIL_SHARE, _TAIL_FREEDOM = 0.2, 3
 _BITS = 30  # of SciPy's Sobol points
@@ -109,11 +108,7 @@ class Mixture:
     def refitted(self, points: np.ndarray, log_weights: np.ndarray) -> "Mixture":
         """Expectation-maximisation on weighted points, tempered until enough of them count."""
         wanted = min(np.isfinite(log_weights).sum() / 8, 20 * self.dimension)
-        for _ in range(100):
-            if effective_size(log_weights) >= wanted:
-                break
-            log_weights = 0.7 * log_weights
-        weights, mixture = np.exp(normalised(log_weights)), self
+        weights, mixture = flattened(log_weights, wanted)[0], self
         for _ in range(1 if len(self.shares) == 1 else 20):
             radii, offsets = mixture._radii(points)
             members = weights * np.exp(normalised((offsets - radii / 2).T).T)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._batch.engine import map_rows
+from .._core.weights import normalised
 from .._model.prior import Prior, same_prior
 from .._model.problem import InverseProblem
 from .density import Density, density_at
-from .estimators import normalised, squared_distances, without_inner_floor
+from .estimators import squared_distances, without_inner_floor
 from .result import Estimate
 
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from .._core.weights import effective_size
 from .._model.problem import InverseProblem
 from .._optimise.search import Survey
 from .density import density_at
-from .estimators import effective_size
 from .mixture import Mixture
 
 _GOOD_EFFICIENCY = 0.5

@@ -1,135 +1,31 @@
-"""Emulators as random problems."""
+"""Run a simulator where a design says, and fit an emulator."""
 
 import contextlib
-import json
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._batch.workers import progress_bar
-from .._core.inputs import PyTree, as_count, as_key, check_choice, child_key, host_generator
+from .._core.inputs import (
+    as_count,
+    as_key,
+    check_choice,
+    key_words,
+)
 from .._core.memo import remembered
-from .._distance.density import density_at
-from .._distance.estimators import pooled_weights, squared_distances
 from .._model.identity import digest, run_identity
-from .._model.law import Points
 from .._model.likelihood import DataLikelihood
 from .._model.problem import InverseProblem, check_problem
-from .._model.random_problem import RandomProblem
-from .._optimise.search import check_searchable
-from .._storage import netcdf
+from .._optimise.search import check_concrete
 from .._storage.checkpoint import Checkpoint, opened
 from .._storage.files import provenance
 from . import design as designs
 from .covariances import SMOOTHNESS
-from .law import Emulation
+from .emulator import Emulator
 from .runs import Runs, fitted
-from .saved import emulator_groups
 
 _MOST_RUNS, _MOST_UNKNOWNS = 4096, 64
-
-
-class LeaveOneOut(NamedTuple):
-    """Each run less its prediction from the others, and that over its predicted sd."""
-
-    errors: np.ndarray
-    scores: np.ndarray
-
-    @property
-    def coverage(self) -> float:
-        """The share of errors within their 95% intervals."""
-        return float(np.mean(np.abs(self.scores) < 1.96))
-
-
-class Emulator(RandomProblem):
-    """The `RandomProblem` that `emulate` returns. `used` marks the runs that it is fitted to."""
-
-    law: Emulation
-    white_points: Any
-    outputs: Any
-    used: Any
-    origin: Any  # the provenance as the bytes of JSON, since static text would compile again
-
-    def __init__(
-        self, exact: InverseProblem, law: Emulation, runs: Runs, used: np.ndarray, origin: Any
-    ):
-        self.origin = np.frombuffer(json.dumps(origin).encode().ljust(512), np.uint8)
-        self.exact, self.law, self.white_points, self.used = exact, law, runs.inputs, used
-        shape = getattr(getattr(exact.likelihood, "observations", None), "prediction_shape", ())
-        self.outputs = runs.outputs.reshape(len(runs), *shape)
-
-    @property
-    def points(self) -> PyTree:
-        """The values of u at which `outputs` were computed, in order."""
-        return self.exact.prior.to_u_rows(np.asarray(self.white_points))
-
-    @property
-    def provenance(self) -> dict[str, str]:
-        """The key, precision, device and library versions of the fit."""
-        return json.loads(np.asarray(self.origin).tobytes())
-
-    def to_xarray(self) -> Any:
-        """A `DataTree` with the groups "runs", "points" and "process"."""
-        return netcdf.as_tree("emulator", self.provenance, emulator_groups(self))
-
-    def save(self, path: Any) -> None:
-        """As netCDF, which `jb.load` opens. The simulator itself is not stored."""
-        netcdf.write(self.to_xarray(), path)
-
-    @property
-    def runs(self) -> int:
-        return len(self.outputs)
-
-    @property
-    def failures(self) -> int:
-        return int(np.sum(~np.isfinite(self.outputs).reshape(self.runs, -1).all(axis=1)))
-
-    @property
-    def mean(self) -> InverseProblem:
-        """The posterior with the emulator's mean in place of the model."""
-        return self.exact.with_likelihood(self.law.likelihood(self.exact.likelihood, None))
-
-    def stand_in(self, key: Any, realisations: int) -> InverseProblem:
-        return self.exact.with_likelihood(self.law.cautious(self.exact.likelihood))
-
-    def predict(self, u: PyTree) -> tuple[jax.Array, jax.Array]:
-        """The mean and the standard deviation of what is emulated."""
-        return _predict(self.law, self.exact.likelihood, self.exact.prior.as_point(u))
-
-    def leave_one_out(self) -> LeaveOneOut:
-        """For the runs that are `used`, with the fitted mean, components and length scales."""
-        errors, sd = self.law.process.left_out()
-        shape = -1, *self.law.model(self.exact.likelihood).shape
-        scores = np.divide(errors, sd, out=np.zeros_like(errors), where=sd > 0)
-        return LeaveOneOut(errors.reshape(shape), scores.reshape(shape))
-
-    def spread(self, key: Any = 0, realisations: int = 64) -> float:
-        """The RMS Hellinger distance between two sample posteriors. It runs no simulator.
-
-        If the process is calibrated, the exact posterior lies about this far from one of them.
-        """
-        generator, count = host_generator(key), as_count(realisations, "realisations", minimum=2)
-        base = self.stand_in(key, 1)
-        # Half come from a flatter posterior, as sample posteriors differ most in minor modes.
-        powers = (1, designs.FLATTER) * 8
-        points = np.vstack([designs.particles(base, generator, power) for power in powers])
-        own = density_at(base, points).log_likelihood
-        log_base = pooled_weights((designs.FLATTER - 1) * own)[0] - own
-        numbered = self.realisations(child_key(generator), paired=False)
-        table = numbered.table(np.arange(count), Points(base.prior.to_u_rows(points)))
-        log_weights = log_base - table
-        squares = squared_distances(log_weights, np.roll(log_weights, 1, axis=0), 1)[0]
-        return float(np.sqrt(squares.mean()))
-
-
-@jax.jit
-def _predict(law: Emulation, exact: Any, u: PyTree) -> tuple[jax.Array, jax.Array]:
-    model = law.model(exact)
-    variances = model.variance(u) * jnp.sum(law.process.loadings**2, axis=0)
-    return model.solve(u)[0], jnp.sqrt(variances).reshape(model.shape)
 
 
 def emulate(
@@ -159,7 +55,7 @@ def emulate(
         checkpoint: a folder that keeps the runs. The same call resumes; more `runs` extend it.
     """
     check_problem(problem)
-    check_searchable(problem, dense=False)
+    check_concrete(problem)
     budget, key = as_count(runs, "runs", minimum=2), as_key(key)
     target = target or ("potential" if problem.forward is None else "forward")
     plain = type(problem.likelihood) is DataLikelihood
@@ -182,17 +78,15 @@ def emulate(
     start = nothing if finished is None else Runs.given(problem, finished)
     if len(start) > budget:
         raise ValueError(f"runs must count the {len(start)} finished ones, got {budget}")
-    seed = np.asarray(jax.random.key_data(key)).tolist()
-    settings = (*seed, design, start.inputs.tobytes(), start.outputs.tobytes())
-    settings += {"sequential": (target, kernel), "grid": (budget,), "sobol": ()}[design]
-    ledger = remembered(problem, ("runs", *settings), lambda: [start])
+    seed, fitting = key_words(key), {"target": target, "kernel": kernel}
+    choices: dict[str, Any] = {"sequential": fitting, "grid": {"runs": budget}, "sobol": {}}
+    settings = {"design": design, "finished": digest(start.outputs), **choices[design]}
+    name = "runs", *seed, digest(start.inputs), *settings.values()
+    ledger = remembered(problem, name, lambda: [start])
     plan = _planner(problem, design, budget, len(start), seed, fit)
 
     def identity() -> dict[str, Any]:
-        own = {"design": design, "finished": digest(start.outputs), "finished points": start.inputs}
-        own |= zip(
-            {"sequential": ("target", "kernel"), "grid": ("runs",)}.get(design, ()), settings[5:]
-        )
+        own = settings | {"finished points": start.inputs}
         return run_identity("emulator", key, problem, **own)
 
     with opened(checkpoint, identity) as kept, progress_bar(budget, "runs", progress) as bar:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._core.inputs import as_floats, squeezed
+from .._model.likelihood import potential_at
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .._model.reduced import gaussian_observations
@@ -30,7 +31,7 @@ class Runs:
     def at(cls, problem: InverseProblem, inputs: np.ndarray) -> "Runs":
         u = problem.prior.to_u_rows(inputs)
         if problem.forward is None:
-            return cls(inputs, map_rows(_potential, problem.likelihood, u)[:, None])
+            return cls(inputs, map_rows(potential_at, problem.likelihood, u)[:, None])
         return cls(inputs, np.asarray(problem.forward.map(u), float).reshape(len(inputs), -1))
 
     @classmethod
@@ -113,10 +114,6 @@ def _units(problem: InverseProblem, outputs: np.ndarray) -> np.ndarray:
     factor = np.asarray(observations.fixed.factor)
     sd = 1 / (np.linalg.norm(factor, axis=0) if observations.fixed.dense else factor.ravel())
     return np.where(np.ravel(observations.observed), sd, 100 * spread)
-
-
-def _potential(likelihood: Any, u: Any) -> jax.Array:
-    return likelihood.potential(u)
 
 
 def _misfit(problem: Any, row: Any) -> jax.Array:

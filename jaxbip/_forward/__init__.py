@@ -1,1 +1,1 @@
-"""Forward models: linear maps and ODEs."""
+"""Forward models: linear maps, ODEs, PDEs and simulators."""

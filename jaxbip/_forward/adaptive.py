@@ -7,13 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.derivatives import forward_differentiated
+from .._core.derivatives import depends_on_first, forward_differentiated
 from .._core.inputs import PyTree, epsilon, tree_size
 from .._core.module import Module
 from .pairs import Arguments, StiffPair
 from .system import System
 from .timeline import Timeline
-from .tracing import uses_first_argument
 
 _MOST_FORWARD_UNKNOWNS = 64
 _FEWEST_FORCED_STEPS = 512
@@ -49,7 +48,7 @@ def _integrate(
     z0 = system.flat_start(u)
     span = jax.lax.stop_gradient(jnp.where(timeline.stops[-1] > 0, timeline.stops[-1], 1))
     # Where a field is at rest, error control would stride over a pulse that nobody declared.
-    forced = not timeline.has_breaks and uses_first_argument(system.flat_field, span, z0, u)
+    forced = not timeline.has_breaks and depends_on_first(system.flat_field, span, z0, u)
     longest = span / _FEWEST_FORCED_STEPS if forced else span
 
     def field(t: Any, z: jax.Array, args: Any) -> jax.Array:

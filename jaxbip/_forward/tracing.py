@@ -49,12 +49,6 @@ def specialised(field: Callable[..., jax.Array], t: Any, z: jax.Array) -> Callab
     return evaluate
 
 
-def uses_first_argument(function: Callable[..., Any], *examples: Any) -> bool:
-    jaxpr = jax.make_jaxpr(function)(*examples).jaxpr
-    used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-    return any(atom is jaxpr.invars[0] for atom in used)
-
-
 class _Slot:
     """A value that depends on t or z."""
 

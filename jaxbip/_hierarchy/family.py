@@ -19,6 +19,7 @@ from .._core.module import Module
 from .._mcmc.estimated import Estimated
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
+from .._model.random_problem import exact_of
 from .counts import CountBlock
 
 
@@ -64,8 +65,7 @@ class Family(Module):
         return self.at(self.hyperprior.to_u(eta))
 
     def prior_given(self, eta: jax.Array) -> Prior:
-        problem = self.given(eta)
-        return (problem.exact if self.is_random else problem).prior
+        return exact_of(self.given(eta)).prior
 
     def constant(self, eta: jax.Array) -> Any:
         return self.given(eta).likelihood.constant

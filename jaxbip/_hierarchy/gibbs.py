@@ -10,8 +10,9 @@ from scipy import special
 
 from .._core.inputs import as_count, as_number, check_choice
 from .._core.module import replaced
+from .._mcmc.block import Tally
 from .._mcmc.checks import check_solved
-from .._mcmc.driver import Chains, Tally
+from .._mcmc.driver import Chains
 from .._mcmc.estimated import Estimated, PseudoMarginal
 from .._mcmc.kernel import Kernel
 from .._mcmc.methods import as_kernel

@@ -38,7 +38,7 @@ def approximate_atlas(family: Family, structure: Structure, eta: np.ndarray) -> 
         roots, masses = stacked([m.spread for m in modes]), np.array([m.log_mass for m in modes])
         charts: Any = Frozen(FixedGaussian(points, roots, masses))
     else:
-        ranks = [np.sum(_root(mode).eigenvalues > _SMALLEST_EIGENVALUE) for mode in modes]
+        ranks = [np.sum(mode.factor.eigenvalues > _SMALLEST_EIGENVALUE) for mode in modes]
         rank = _RANK_STEP * math.ceil((max(ranks) + 1) / _RANK_STEP)  # so that refits share code
         each = [_quadratic(family, structure, eta, problem, mode, rank) for mode in modes]
         charts = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
@@ -46,11 +46,7 @@ def approximate_atlas(family: Family, structure: Structure, eta: np.ndarray) -> 
     return Atlas(family, charts, eta, points, draws)
 
 
-def _root(mode: Mode) -> Any:
-    return mode.factor
-
-
-def _modes(problem: InverseProblem, structure: Structure) -> tuple[InverseProblem, list[Mode]]:
+def _modes(problem: InverseProblem, structure: Structure) -> tuple[InverseProblem, list[Any]]:
     starts = 1 if structure.linear else min(16, search_effort(problem)[1])
     optimiser = "gauss-newton" if problem.prior.white_mask.all() else None
     scouts = Scouts(problem, 0, of_u=False, starts=starts, optimiser=optimiser)
@@ -69,9 +65,9 @@ def _modes(problem: InverseProblem, structure: Structure) -> tuple[InverseProble
 
 
 def _quadratic(
-    family: Family, structure: Structure, eta: np.ndarray, problem: Any, mode: Mode, rank: int
+    family: Family, structure: Structure, eta: np.ndarray, problem: Any, mode: Any, rank: int
 ) -> Quadratic:
-    root, point, problem = _root(mode), mode.point, problem.with_gradient()
+    root, point, problem = mode.factor, mode.point, problem.with_gradient()
     kept = root.eigenvalues > _SMALLEST_EIGENVALUE
     axes, lengths = root.axes[kept], np.sqrt(root.eigenvalues[kept])
     # At a mode the potential's slope is -z. What the axes miss of it gets a weak axis of its own.

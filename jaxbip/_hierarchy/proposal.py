@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from .._batch.engine import map_rows
+from .._core.weights import flattened, resampled
 from .charts import Atlas
 
 _CENTRES, _WIDE_SHARE, _WIDENING = 64, 0.1, 3.0
@@ -83,15 +83,11 @@ def fitted(
         log_weights = map_rows(Atlas.log_marginal, atlas, points) - proposal.log_density(points, np)
         if not (finite := np.isfinite(log_weights).sum()):
             raise RuntimeError(f"the evidence is zero at all of {count} hyperparameters tried")
-        for halvings in range(200):
-            weights = special.softmax(log_weights * 0.5**halvings)
-            if 1 / np.sum(weights**2) >= finite / 10:
-                break
-        places = (np.arange(count) + generator.random()) / count
+        weights, whole = flattened(log_weights.astype(float), finite / 10)
         order = np.argsort(points[:, 0])  # so that evenly spaced members are representative
-        draws = points[order][np.searchsorted(np.cumsum(weights[order])[:-1], places)]
+        draws = points[order][resampled(weights[order], generator)]
         proposal = Proposal.around(draws, np.diag(1e-4 * proposal.sd**2))
-        settled = 0 if halvings else settled + 1
+        settled = settled + 1 if whole else 0
         if settled == 2:
             break
     return proposal, draws

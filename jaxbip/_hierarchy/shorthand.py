@@ -12,12 +12,12 @@ from .._core.inputs import is_traced, on_device
 from .._core.module import replaced
 from .._mcmc.estimated import Estimated
 from .._model.bijections import unwrapped
-from .._model.fields import SeriesField
 from .._model.gaussian_noise import GaussianObservations
 from .._model.law import Law
-from .._model.prior import Prior
+from .._model.prior import Prior, white_point
 from .._model.problem import InverseProblem, check_problem
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, exact_of
+from .._model.series_fields import SeriesField
 from .counts import CountBlock
 from .family import Family, as_hyperprior, check_names
 from .rescaled import AmplifiedLaw, RescaledBlock, with_gain
@@ -40,8 +40,7 @@ class Shorthand(Family):
     base_constant: jax.Array
 
     def __init__(self, problem: Any, laws: dict[str, Any]):
-        is_random = isinstance(problem, RandomProblem)
-        base = problem.exact if is_random else problem
+        is_random, base = isinstance(problem, RandomProblem), exact_of(problem)
         check_problem(base)
         laws = {name: law for name, law in laws.items() if law is not None}
         _check_laws(laws)
@@ -84,7 +83,7 @@ class Shorthand(Family):
         if self.has("theta"):
             own["theta"] = _gaussian_blocks(self.example)[0].settings[0]
         blocks = self.hyperprior.blocks
-        eta = np.asarray(_to_white(self.hyperprior, {name: own[name] for name in blocks}))
+        eta = np.asarray(white_point(self.hyperprior, {name: own[name] for name in blocks}))
         return self.untruncated(np.where(np.abs(eta) < 50, eta, 0))
 
     def untruncated(self, eta: np.ndarray) -> np.ndarray:
@@ -164,9 +163,6 @@ class Shorthand(Family):
             return self
         stand_in = RandomProblem.of(self.base, self.law).stand_in(key, realisations)
         return replaced(self, base=stand_in, law=None)
-
-
-_to_white = jax.jit(Prior.to_white)
 
 
 def _gaussian_blocks(prior: Prior) -> list[Any]:

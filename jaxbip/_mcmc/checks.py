@@ -9,7 +9,7 @@ from .._model.forward import AdaptiveModel, OutOfSteps
 from .._model.marginal import MarginalLikelihood
 from .._model.problem import InverseProblem
 from .._optimise.descent import Landscape
-from .driver import Tally
+from .block import Tally
 
 POTENTIAL_ERROR = 1e-3  # as a standard deviation; the Hellinger distance is 0.35 times it
 

@@ -3,54 +3,25 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._batch.devices import is_key, placed
+from .._batch.devices import placed
 from .._batch.engine import map_chunks
 from .._batch.workers import on_cpu
-from .._core.randomness import folded_in
 from .._model.problem import InverseProblem
 from .._optimise.roots import DenseRoot
 from .._storage.checkpoint import Arrays, Checkpoint
-from .chain import Chain, advance, first_log_step
+from .block import MOST_RECORDS, Block, Trace, block_length, memories, run_block
+from .chain import Chain, first_log_step
 from .folding import folded
 from .frames import Frames
 from .kernel import Kernel
 
-_MOST_RECORDS, _MOST_NUMBERS = 500, 2**21  # in a block of one chain
 _BLOCK_SECONDS, _FIRST_PACE = 5.0, 16  # short blocks answer Ctrl-C, and can be checkpointed
 _WARMUP_SHARES = (0.2, 0.4, 0.4)
-
-
-class Tally(NamedTuple):
-    """Sums over the transitions of a block, and its last white point of failure or NaN."""
-
-    acceptance: Any
-    divergences: Any
-    evaluations: Any
-    failures: Any
-    failed_at: Any
-
-
-class Trace(NamedTuple):
-    """A block of records, as (chain, draw, ...), and each chain's tally."""
-
-    labels: Any
-    points: Any
-    tally: Tally
-
-
-class _Block(NamedTuple):
-    """`count` records of `thin` transitions each, numbered from `first`."""
-
-    first: Any
-    count: Any
-    thin: Any
-    adapting: Any
 
 
 class Chains:
@@ -69,7 +40,7 @@ class Chains:
     ):
         self.problem, self.kernel, self.generator = problem, kernel, generator
         self.checkpoint, self.label, self.restarts = checkpoint or Checkpoint(), label, 0
-        self.pace = _FIRST_PACE if jax.process_count() == 1 else _MOST_RECORDS  # transitions
+        self.pace = _FIRST_PACE if jax.process_count() == 1 else MOST_RECORDS  # transitions
         log_steps = np.full(len(points), first_log_step(kernel, points.shape[1]))
         self._restart(frames, labels, points, log_steps)
 
@@ -83,9 +54,9 @@ class Chains:
         seeds = self.generator.integers(2**31, size=len(points))
         state = self.kernel.unseen(xs)
         if type(self.kernel).memory is not Kernel.memory:
-            state = state._replace(memory=map_chunks(_memories, shared, seeds, len(seeds)))
+            state = state._replace(memory=map_chunks(memories, shared, seeds, len(seeds)))
         unseen = Chain.starting(labels, state, log_steps)
-        self.chains, self.done = self._advance(unseen, _Block(0, 1, 1, False))[0], 1
+        self.chains, self.done = self._advance(unseen, Block(0, 1, 1, False))[0], 1
 
     def warm_up(self, length: int, bar: Any, retune: Any = None) -> None:
         """Adapt the steps, in stages.
@@ -124,12 +95,11 @@ class Chains:
         adapting: bool = False,
     ) -> Iterator[Arrays]:
         """Each block's record. `digest(trace, draws before, running)` gives it and `running`."""
-        most = max(1, _block_length(self.problem.prior.dimension) // max(1, thin // 20))
-        offset = bar.n
+        most, offset = block_length(self.problem.prior.dimension), bar.n
 
         def step(first: int, state: Any) -> Any:
             count, began = min(most, max(1, self.pace // thin), draws - first), time.monotonic()
-            block = _Block(self.done + first * thin, count, thin, adapting)
+            block = Block(self.done + first * thin, count, thin, adapting)
             chains, trace = self._advance(state[0], block)
             if jax.process_count() == 1:  # hosts must agree on their blocks
                 self.pace = int(count * thin * _BLOCK_SECONDS / (time.monotonic() - began + 1e-6))
@@ -146,7 +116,7 @@ class Chains:
     def step_size(self) -> np.ndarray:
         return np.minimum(np.exp(self.chains.log_step), self.kernel.longest_step)
 
-    def _advance(self, chains: Chain, block: _Block) -> tuple[Chain, Trace]:
+    def _advance(self, chains: Chain, block: Block) -> tuple[Chain, Trace]:
         """A CPU gives each chain a thread; an accelerator runs them side by side."""
         shared, size = (
             (*self.shared, jax.tree.map(np.asarray, block)),
@@ -165,66 +135,3 @@ def compile_chains(problem: InverseProblem, kernel: Kernel, chains: int) -> None
     frames = Frames.around(np.zeros((1, size)), [DenseRoot(np.eye(size))], [0])
     starts = np.zeros(count, int), np.zeros((count, size))
     Chains(folded(problem), frames, kernel, *starts, np.random.default_rng(0))
-
-
-def _block_length(dimension: int) -> int:
-    return int(np.clip(_MOST_NUMBERS // dimension, 1, _MOST_RECORDS))
-
-
-def _stored(memory: Any) -> Any:
-    """Keys as raw words, which the host can hold."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, memory)
-
-
-@jax.jit
-def _memories(shared: Any, seeds: jax.Array) -> Any:
-    problem, _, kernel = shared
-    return _stored(jax.lax.map(lambda seed: kernel.memory(problem, jax.random.key(seed)), seeds))
-
-
-def _with_memory(chain: Chain, memory: Any) -> Chain:
-    return chain._replace(state=chain.state._replace(memory=memory))
-
-
-@jax.jit
-def run_block(shared: Any, rows: Any) -> tuple[Chain, Trace]:
-    problem, frames, kernel, block = shared
-
-    def run(key: jax.Array, chain: Chain) -> tuple[Chain, Trace]:
-        key, x = jax.random.wrap_key_data(key, impl="threefry2x32"), chain.state.x
-
-        like = jax.eval_shape(kernel.memory, problem, key)
-        memory = jax.tree.map(
-            lambda x, kind: jax.random.wrap_key_data(x) if is_key(kind) else x,
-            chain.state.memory,
-            like,
-        )
-        chain = _with_memory(chain, memory)
-
-        def transition(number: Any, loop: Any) -> Any:
-            chain, tally, failed_label = loop
-            step_key = folded_in(key, block.first + number)
-            moved, info = advance(problem, frames, kernel, step_key, chain, block.adapting)
-            failed = ~jnp.isnan(info.failed_at[0])
-            sums = map(jnp.add, tally, (*info[:3], failed))
-            tally = Tally(*sums, jnp.where(failed, info.failed_at, tally.failed_at))  # type: ignore
-            return moved, tally, jnp.where(failed, chain.label, failed_label)
-
-        def record(i: Any, loop: Any) -> Any:
-            inner, labels, points = loop
-            inner = jax.lax.fori_loop(i * block.thin, (i + 1) * block.thin, transition, inner)
-            label, x = inner[0].label, inner[0].state.x
-            return inner, labels.at[i].set(label), points.at[i].set(frames.to_white(label, x))
-
-        length, none = _block_length(len(x)), jnp.zeros((), int)
-        inner = chain, Tally(jnp.zeros((), float), none, none, none, jnp.nan * x), chain.label
-        empty = jnp.zeros(length, chain.label.dtype), jnp.zeros((length, len(x)))
-        (chain, tally, label), *records = jax.lax.fori_loop(0, block.count, record, (inner, *empty))
-        tally = tally._replace(failed_at=frames.to_white(label, tally.failed_at))
-        return _with_memory(chain, _stored(chain.state.memory)), Trace(
-            records[0], records[1], tally
-        )
-
-    if len(rows[0]) > 1:
-        return jax.vmap(run)(*rows)
-    return jax.tree.map(lambda part: part[None], run(*jax.tree.map(lambda part: part[0], rows)))

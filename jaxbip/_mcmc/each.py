@@ -17,7 +17,7 @@ from .._core.inputs import as_count, as_key
 from .._core.module import replaced
 from .._core.randomness import folded_in
 from .._model.identity import run_identity
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, check_random
 from .._optimise.descent import MAX_STEPS, each
 from .._optimise.gauss_newton import LocalModel, gauss_newton
 from .._optimise.search import survey
@@ -67,8 +67,7 @@ def sample_each(
     frames there. A realisation that fails at all of them gives NaN. A `checkpoint` folder keeps
     finished chains, so the same call resumes, and more realisations extend it.
     """
-    if not isinstance(random, RandomProblem):
-        raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
+    check_random(random)
     count, key, prior = as_count(realisations, "realisations"), as_key(key), random.exact.prior
     lengths = as_count(warmup, "warmup", minimum=0), as_count(draws, "draws", minimum=4)
     require_memory(2 * count * lengths[1] * prior.dimension, f"{count} x {draws} draws")
@@ -102,8 +101,7 @@ def _chains(shared: Any, numbers: jax.Array, lengths: tuple[int, int]) -> Any:
     (guide, numbered, shared_frames, kernel, scale), (warmup, draws) = shared, lengths
 
     def run(number: jax.Array) -> Any:
-        likelihood = numbered.law.likelihood(numbered.exact, numbered.noise(number))
-        problem = guide.with_likelihood(likelihood)
+        problem = guide.with_likelihood(numbered.likelihood(number))
         frames = _own_frames(problem, shared_frames, scale)
         # Realisations use the small numbers of this key.
         key = folded_in(folded_in(numbered.key, 2**32 - 1), number)

@@ -13,8 +13,8 @@ from .._core.derivatives import guarded
 from .._core.inputs import PyTree, as_count, check_choice, child_key
 from .._core.module import Module, replaced
 from .._core.randomness import quick_normals
+from .._core.weights import log_sum
 from .._model.law import Points
-from .._model.marginal import log_sum
 from .._model.prior import Prior
 from .._model.random_problem import RandomProblem
 from .function_space import PCN, metropolis

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._core.derivatives import linearised
-from .._core.inputs import epsilon, float_dtype
+from .._core.inputs import epsilon, float_dtype, host_generator
 from .._core.products import full_precision
 from .._optimise.conjugate import fits_densely
 from .._optimise.gauss_newton import conjugate_gradients
@@ -23,7 +23,7 @@ def exact_draws(found: Survey, chains: int, key: jax.Array, first: int, last: in
     mode = found.modes[0]
     if fits_densely(found.problem):  # the factor is exact
         block, skip = divmod(first, _HOST_DRAWS)
-        generator = np.random.default_rng([*np.asarray(jax.random.key_data(key)), block])
+        generator = host_generator(key, block)
         normals = generator.standard_normal((_HOST_DRAWS, chains, len(mode.point)))
         points = mode.point + mode.factor.times(normals[skip : skip + last - first])
         return points.swapaxes(0, 1).astype(float_dtype())

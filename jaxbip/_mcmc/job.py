@@ -8,7 +8,8 @@ import numpy as np
 from .._batch.workers import progress_bar
 from .._storage.checkpoint import Checkpoint
 from .._storage.files import provenance
-from .driver import Chains, Tally, Trace
+from .block import Tally, Trace
+from .driver import Chains
 from .recorder import Recorder
 from .samples import Samples
 

@@ -12,7 +12,7 @@ from numpyro.util import is_prng_key
 
 from .._core.inputs import PyTree
 from .._model.problem import InverseProblem
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, exact_of
 from .chain import Chain, advance, first_log_step
 from .estimated import PseudoMarginal
 from .frames import FrameEnergy, Frames
@@ -45,7 +45,7 @@ class NumPyroKernel(MCMCKernel):
 
     def __init__(self, problem: InverseProblem | RandomProblem | Compound, method: Any = "auto"):
         generator = np.random.default_rng(0)
-        self.prior = (problem.exact if isinstance(problem, RandomProblem) else problem).prior
+        self.prior = exact_of(problem).prior
         if isinstance(problem, Compound):
             density, kernel, starts, *_ = problem.sampler(method, None, _STARTS, generator)
             frames, self.hidden = Frames.identity(self.prior.dimension), 0

@@ -11,6 +11,7 @@ from .._core.inputs import as_count, as_key, host_generator
 from .._core.randomness import folded_in
 from .._model.likelihood import DataLikelihood
 from .._model.problem import check_problem
+from .._model.random_problem import conditional_of
 from .samples import Samples
 from .targets import Compound
 
@@ -41,16 +42,12 @@ def predictive(
     return map_rows(function, (problem, as_key(key)), (np.arange(count), pool[chosen]))
 
 
-def _conditional(problem: Any, w: Any) -> tuple[Any, Any]:
-    return problem.conditional(w) if isinstance(problem, Compound) else (problem, w)
-
-
 def _without_noise(shared: Any, row: Any) -> jax.Array:
-    problem, w = _conditional(shared[0], row[1])
+    problem, w = conditional_of(shared[0], row[1])
     return problem.likelihood.predict(problem.prior.to_u(w))[0]
 
 
 def _with_noise(shared: Any, row: Any) -> jax.Array:
-    (problem, w), key = _conditional(shared[0], row[1]), folded_in(shared[1], row[0])
+    (problem, w), key = conditional_of(shared[0], row[1]), folded_in(shared[1], row[0])
     prediction, u = _without_noise(shared, row), problem.prior.to_u(w)
     return problem.likelihood.observations.draw(key, prediction, u)

@@ -16,10 +16,10 @@ from .._model.effort import with_enough_steps
 from .._model.forward import AdaptiveModel
 from .._model.identity import identity_of, run_identity
 from .._model.problem import InverseProblem, white_potential
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, exact_of
 from .._optimise.descent import FEW_UNKNOWNS, Landscape
 from .._optimise.reference import check_reference
-from .._optimise.search import Survey, check_searchable, survey
+from .._optimise.search import Survey, check_concrete, survey
 from .._storage.checkpoint import opened
 from .checks import POTENTIAL_ERROR, check_marginal, check_solved, loosenings, potential_error
 from .driver import Chains, compile_chains
@@ -82,7 +82,7 @@ def sample(
         with _checkpointed(job, checkpoint, problem, method, target_acceptance):
             return _by_own_sampler(problem, method, target_acceptance, job)
     sampled, method, hidden = resolved(problem, method)
-    check_searchable(sampled, dense=False)
+    check_concrete(sampled)
     if isinstance(method, str):
         method = (
             default_method(sampled) if method == "auto" else SMC() if method == "smc" else method
@@ -90,7 +90,7 @@ def sample(
     name = method if isinstance(method, str) else type(method).__name__
     moves = method.kernel if isinstance(method, SMC) else "nuts" if name == "exact" else method
     kernel = as_kernel(moves, target_acceptance, ("auto", "exact", "smc", "joint"))
-    prior = (problem.exact if isinstance(problem, RandomProblem) else problem).prior
+    prior = exact_of(problem).prior
     job = job_for("joint" if hidden else name, prior, hidden, isinstance(kernel, PseudoMarginal))
     if name != "exact" and kernel.uses_gradient and not sampled.has_gradient:
         # This raises the model's own error.

@@ -14,8 +14,8 @@ from .._batch.memory import require_memory
 from .._core.derivatives import guarded
 from .._core.inputs import as_count, child_key
 from .._core.randomness import folded_in
+from .._core.weights import log_sum, resampled
 from .._model.forward import OutOfSteps
-from .._model.marginal import log_sum
 from .._model.problem import InverseProblem, white_potential
 from .._optimise.descent import FEW_UNKNOWNS
 from .._optimise.roots import DenseRoot, LowRankRoot, Root
@@ -119,7 +119,9 @@ def _tempered(
     rise = _next_rise(table, 1 - float(beta))
     beta = 1.0 if rise == 1 - beta else float(beta + rise)
     log_evidences = log_evidences + log_sum(-rise * table) - math.log(table.shape[1])
-    parents = _resampled(special.softmax(-rise * table, axis=1), generator)
+    # Within each population. Relatives stay adjacent, so the ESS sees them.
+    weights = special.softmax(-rise * table, axis=1)
+    parents = np.concatenate([i * len(w) + resampled(w, generator) for i, w in enumerate(weights)])
     points, before = points[parents], potentials[parents]
     frame = jax.device_put((problem, kernel, beta, *_frame(problem, kernel, beta, points, *plain)))
     for move in range(1, moves + 1):
@@ -148,14 +150,6 @@ def _next_rise(potentials: np.ndarray, most: float) -> float:
     if surplus(math.log(most)) >= 0:
         return most
     return math.exp(optimize.brentq(surplus, -745, math.log(most), xtol=1e-3))
-
-
-def _resampled(weights: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Systematic, within each population. Relatives stay adjacent, so the ESS sees them."""
-    size = weights.shape[1]
-    places = (np.arange(size) + generator.random((len(weights), 1))) / size
-    chosen = [np.searchsorted(np.cumsum(w) / np.cumsum(w)[-1], p) for w, p in zip(weights, places)]
-    return (np.array(chosen) + size * np.arange(len(weights))[:, None]).ravel()
 
 
 def _rank_correlation(a: np.ndarray, b: np.ndarray) -> float:

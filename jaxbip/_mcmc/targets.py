@@ -13,7 +13,7 @@ from .._core.module import Module, replaced
 from .._model.meshes import on_one_mesh
 from .._model.prior import same_prior
 from .._model.problem import InverseProblem, check_problem, white_potential
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, exact_of
 from .._optimise.search import Survey, survey
 from .delayed import DelayedAcceptance, Screened
 from .estimated import Estimated, PseudoMarginal
@@ -93,7 +93,7 @@ def as_target(
         ), kernel
     if not isinstance(kernel, DelayedAcceptance):
         return Target(problem), kernel
-    exact, screen = problem.exact if is_random else problem, kernel.screen
+    exact, screen = exact_of(problem), kernel.screen
     if screen is None:
         if not is_random:
             raise ValueError(

@@ -16,7 +16,7 @@ from .._batch.engine import map_rows
 from .._core.inputs import float_dtype
 from .._storage.files import key_text
 from .problem import white_potential
-from .random_problem import RandomProblem
+from .random_problem import conditional_of, exact_of
 
 _POINTS, _MOST_DEPTH = 8, 4
 
@@ -38,21 +38,17 @@ def run_identity(kind: str, key: Any, problem: Any, **settings: Any) -> dict[str
     return common | {f"setting of {n}": x for n, x in settings.items()} | identity_of(problem)
 
 
-def _prior_of(problem: Any) -> Any:
-    return (problem.exact if isinstance(problem, RandomProblem) else problem).prior
-
-
 def prior_identity(problem: Any) -> np.ndarray:
-    points = probes((prior := _prior_of(problem)).dimension)
+    points = probes((prior := exact_of(problem).prior).dimension)
     u = [x.reshape(_POINTS, -1)[:, :64] for x in jax.tree.leaves(prior.to_u_rows(points))]
     return np.column_stack([*u, map_rows(_log_prior, problem, points)])
 
 
 def identity_of(problem: Any) -> dict[str, Any]:
-    plain, points = problem, probes(_prior_of(problem).dimension)
+    plain, points = problem, probes(exact_of(problem).prior.dimension)
     if hasattr(problem, "conditional"):
         plain = jax.jit(type(problem).conditional)(problem, points[0])[0]
-    exact = plain.exact if isinstance(plain, RandomProblem) else plain
+    exact = exact_of(plain)
     identity = {
         "data": "" if exact.data is None else digest(np.nan_to_num(exact.data, nan=np.pi)),
         "prior": prior_identity(problem),
@@ -66,8 +62,8 @@ def identity_of(problem: Any) -> dict[str, Any]:
 
 
 def _conditional(problem: Any, w: jax.Array) -> tuple[Any, Any, jax.Array]:
-    own, z = problem.conditional(w) if hasattr(problem, "conditional") else (problem, w)
-    return own, own.exact if isinstance(own, RandomProblem) else own, z
+    own, z = conditional_of(problem, w)
+    return own, exact_of(own), z
 
 
 def _log_prior(problem: Any, w: jax.Array) -> jax.Array:

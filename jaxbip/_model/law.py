@@ -8,9 +8,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._batch.engine import map_table, row_count
+from .._batch.engine import row_count
 from .._batch.memory import lanes_for
 from .._batch.programs import profile_of
+from .._batch.table import map_table
 from .._core.functions import Function
 from .._core.inputs import PyTree
 from .._core.module import Module
@@ -39,6 +40,9 @@ class Law(Module):
     @abc.abstractmethod
     def likelihood(self, exact: Likelihood, noise: PyTree) -> Likelihood:
         """The likelihood of one realisation."""
+
+    def drawn(self, exact: Likelihood, key: jax.Array) -> Likelihood:
+        return self.likelihood(exact, self.realise(exact, key, 1))
 
     def batch_potential(self, exact: Likelihood, noise: PyTree, u: PyTree) -> jax.Array:
         """Phi_N(u) for large batches; it need not be differentiable."""
@@ -181,6 +185,9 @@ class Realisations(Module):
     def noise(self, number: Any) -> PyTree:
         stream, sign = (number // 2, 1 - 2 * (number % 2)) if self.paired else (number, 1)
         return self.law.realise(self.exact, folded_in(self.key, stream), sign)
+
+    def likelihood(self, number: Any) -> Likelihood:
+        return self.law.likelihood(self.exact, self.noise(number))
 
     def batch_potential(self, noise: PyTree, u: PyTree) -> jax.Array:
         return self.law.batch_potential(self.exact, noise, u)

@@ -109,5 +109,9 @@ class BarePotential(Likelihood):
         return infinite_if_invalid(value.reshape(()))
 
 
+def potential_at(likelihood: Likelihood, u: PyTree) -> jax.Array:
+    return likelihood.potential(u)
+
+
 def infinite_if_invalid(value: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(value), value, jnp.inf)

@@ -14,6 +14,7 @@ from .._batch.memory import MOST_STORED, rows_for
 from .._batch.workers import on_cpu
 from .._core.derivatives import guarded
 from .._core.inputs import PyTree
+from .._core.weights import log_sum
 from .._storage.checkpoint import Checkpoint
 from .law import Points, Realisations
 from .likelihood import Likelihood
@@ -74,7 +75,7 @@ class LikelihoodSums:
         self.failures = 0
 
     def accumulate(
-        self, checkpoint: Checkpoint | None = None, name: str = ""
+        self, checkpoint: Checkpoint | None = None, name: str = "", bar: Any = None
     ) -> Iterator[np.ndarray]:
         """Add up all realisations, yielding their log-likelihoods a bounded slab at a time."""
         checkpoint, top = checkpoint or Checkpoint(), 0
@@ -84,7 +85,7 @@ class LikelihoodSums:
 
         def step(top: int, _: None) -> Any:
             numbers = np.arange(top, min(top + height, self.count))
-            return len(numbers), {"table": self.realisations.table(numbers, self.points)}, None
+            return len(numbers), {"table": self.realisations.table(numbers, self.points, bar)}, None
 
         for record in checkpoint.resumed(name, self.count, step):
             slab = -record["table"].astype(float)
@@ -126,15 +127,6 @@ class LikelihoodSums:
                 "realisations carry the marginal likelihood, too few to trust it; use more "
                 "realisations or a finer approximation"
             )
-
-
-def log_sum(terms: np.ndarray, axis: int = -1, keepdims: bool = False) -> np.ndarray:
-    """log sum exp, several times faster than SciPy's on large tables."""
-    peak = np.max(terms, axis=axis, keepdims=True, initial=-np.inf)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    with np.errstate(divide="ignore"):
-        total = peak + np.log(np.sum(np.exp(terms - peak), axis=axis, keepdims=True))
-    return total if keepdims else np.squeeze(total, axis)
 
 
 @eqx.filter_jit

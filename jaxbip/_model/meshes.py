@@ -10,10 +10,10 @@ import numpy as np
 
 from .._core.inputs import PyTree, on_device
 from .._core.module import Module, replaced
-from .fields import SeriesField
 from .likelihood import Likelihood
 from .prior import same_prior
 from .problem import InverseProblem
+from .series_fields import SeriesField
 
 
 class _Restriction(Module):

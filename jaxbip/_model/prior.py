@@ -189,6 +189,9 @@ class Prior(Module):
         return self.each(conform, value)
 
 
+white_point = jax.jit(Prior.to_white)
+
+
 def same_prior(a: Prior | Block, b: Prior | Block) -> bool:
     return bool(eqx.tree_equal(*(jax.tree.map(np.asarray, prior) for prior in (a, b))))
 

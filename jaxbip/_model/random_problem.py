@@ -121,7 +121,20 @@ class RandomProblem(Module):
         return jax.vmap(self.draw(jax.random.fold_in(key, number)).potential)(points)
 
 
+def check_random(random: Any) -> None:
+    if not isinstance(random, RandomProblem):
+        raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
+
+
+def exact_of(problem: Any) -> Any:
+    return problem.exact if isinstance(problem, RandomProblem) else problem
+
+
+def conditional_of(problem: Any, w: Any) -> tuple[Any, Any]:
+    """The ordinary or random problem at a white point, and the point's coordinates in it."""
+    return problem.conditional(w) if hasattr(problem, "conditional") else (problem, w)
+
+
 @jax.jit
 def _draw(random: RandomProblem, key: jax.Array) -> InverseProblem:
-    law, exact = random.law, random.exact.likelihood
-    return random.exact.with_likelihood(law.likelihood(exact, law.realise(exact, key, 1)))
+    return random.exact.with_likelihood(random.law.drawn(random.exact.likelihood, key))

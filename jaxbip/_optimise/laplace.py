@@ -18,7 +18,9 @@ from .._model.problem import InverseProblem, check_problem
 from .curvature import Mode, examine
 from .low_rank import NEGLIGIBLE_NORM, low_rank_mode
 from .roots import DenseRoot, LowRankRoot, Root
-from .search import check_searchable, survey
+from .search import survey
+
+_MOST_DENSE_UNKNOWNS = 4096
 
 
 class Laplace(Module):
@@ -48,7 +50,7 @@ class Laplace(Module):
 
     @property
     def cov(self) -> jax.Array:
-        return _covariance(self.prior, self.white_mean, self.root)
+        return _covariance(self.prior, self.white_mean, self.white_factor)
 
     def sample(self, key: Any, draws: int) -> PyTree:
         shape = as_count(draws, "draws"), len(self.white_mean)
@@ -76,7 +78,11 @@ def laplace(
     rank = None if rank is None else as_count(rank, "rank")
     if method == "dense" and rank is not None:
         raise ValueError("rank needs method='low-rank', got method='dense'")
-    check_searchable(problem, dense=method == "dense")
+    if method == "dense" and problem.prior.dimension > _MOST_DENSE_UNKNOWNS:
+        raise ValueError(
+            f"problem must have at most {_MOST_DENSE_UNKNOWNS} unknowns for a dense "
+            f"covariance, got {problem.prior.dimension}"
+        )
     found = survey(problem, key)
     mode = found.modes[0]
     is_dense = isinstance(mode.factor, DenseRoot)
@@ -119,8 +125,8 @@ def _to_u_derivative(prior: Prior, w: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _covariance(prior: Prior, w: jax.Array, root: Root) -> jax.Array:
-    rows = _to_u_derivative(prior, w, jnp.asarray(root.as_matrix()).T)
+def _covariance(prior: Prior, w: jax.Array, factor: jax.Array) -> jax.Array:
+    rows = _to_u_derivative(prior, w, factor.T)
     return product(rows.T, rows)
 
 

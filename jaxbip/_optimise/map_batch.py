@@ -14,7 +14,7 @@ from .._batch.programs import with_options
 from .._batch.workers import on_cpu
 from .._core.inputs import as_count, on_device
 from .._model.law import Realisations
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, check_random
 from .descent import MAX_STEPS, choose_optimiser, each, energy_of, local_minimum
 from .iteration import Descent
 from .map_estimate import MapEstimate
@@ -37,8 +37,7 @@ def map_estimates(
     Each realisation descends from the exact posterior's modes, so a mode that it alone has can
     be missed. `optimiser` is "gauss-newton", "lbfgs" or any optax optimiser.
     """
-    if not isinstance(random, RandomProblem):
-        raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
+    check_random(random)
     prior, count = random.exact.prior, as_count(realisations, "realisations")
     optimiser, max_steps = (
         choose_optimiser(optimiser, random.exact),
@@ -79,8 +78,7 @@ def _estimate_chunk(shared: Any, numbers: jax.Array, optimiser: Any) -> Any:
     exact, realisations, scale, starts, max_steps = shared
 
     def estimate(number: jax.Array) -> Any:
-        likelihood = realisations.law.likelihood(realisations.exact, realisations.noise(number))
-        problem = exact.with_likelihood(likelihood)
+        problem = exact.with_likelihood(realisations.likelihood(number))
 
         def descend(start: jax.Array) -> Descent:
             return local_minimum(problem, scale, 1.0, start, max_steps, optimiser)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._batch.programs import with_options
@@ -11,7 +10,7 @@ from .._batch.workers import meanwhile
 from .._core.inputs import host_generator
 from .._forward.rows import RowModel, on_rows
 from .._model.forward import AdaptiveModel, OutOfSteps
-from .._model.prior import Prior
+from .._model.prior import Prior, white_point
 from .._model.problem import InverseProblem
 from .._model.reduced import RowWeights
 from .descent import FEW_UNKNOWNS, Landscape
@@ -21,9 +20,6 @@ from .valleys import fringe_of, valleys
 _ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
 _MANY_DATA, _USUAL_DRAWS = 500_000, 1024
 _PILOT_ROWS, _FEWEST_ROWS_FOR_PILOT = 2**13, 2**16
-
-
-_to_white = jax.jit(Prior.to_white)
 
 
 def search_effort(problem: InverseProblem) -> tuple[int, int]:
@@ -59,7 +55,7 @@ class Scouts:
             self.points = prior.white_draws(self.generator, count)
         # Twice each, since a mode that is reached only once calls for more starts.
         for i, landmark in enumerate(2 * problem.likelihood.landmarks):
-            self.points[-1 - i] = _to_white(prior, landmark)
+            self.points[-1 - i] = white_point(prior, landmark)
         self.landscape = Landscape(problem, prior_scale(prior, self.points), of_u, optimiser)
         rough = self.pilot or problem.with_tolerance(_loosening(problem))
         self.rough = self.landscape.of(rough)

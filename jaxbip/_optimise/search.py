@@ -21,7 +21,6 @@ from .reference import check_reference
 from .roots import DenseRoot
 from .scouts import Scouts, leaders, search_effort
 
-_MOST_DENSE_UNKNOWNS = 4096
 _ROUNDS_FOR_RARE_MODES, _MANY_RARE_MODES = 3, 4
 NEGLIGIBLE_ENERGY = 30.0
 
@@ -58,19 +57,14 @@ def _shares(modes: list[Mode]) -> np.ndarray:
     return special.softmax([mode.log_mass for mode in modes])
 
 
-def check_searchable(problem: InverseProblem, dense: bool = True) -> None:
+def check_concrete(problem: InverseProblem) -> None:
     if is_traced(problem):
         raise ValueError("problem must be concrete: searches cannot run under jit, vmap or grad")
-    if dense and problem.prior.dimension > _MOST_DENSE_UNKNOWNS:
-        raise ValueError(
-            f"problem must have at most {_MOST_DENSE_UNKNOWNS} unknowns for a dense "
-            f"covariance, got {problem.prior.dimension}"
-        )
 
 
 def survey(problem: InverseProblem, key: Any = None) -> Survey:
     """Search for all modes that carry mass. Without a key, once per problem."""
-    check_searchable(problem, dense=False)
+    check_concrete(problem)
 
     def search(key: Any) -> Survey:
         copy = replaced(problem)  # a memo must not hold its owner

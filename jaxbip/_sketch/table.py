@@ -9,7 +9,7 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._batch.memory import MOST_STORED, require_memory
-from .._core.inputs import float_dtype
+from .._core.inputs import float_dtype, key_words
 from .._core.memo import remembered
 from .._core.products import product
 from .._model.law import Points
@@ -72,7 +72,7 @@ def _gaussian_in_law(size: int, key: jax.Array, numbers: np.ndarray, root: np.nd
     Its triangular factor has chi variables on the diagonal and normal ones above (Bartlett), so
     the cost does not grow with N or with the number of data.
     """
-    rank, seed = min(size, len(root)), np.asarray(jax.random.key_data(key)).tolist()
+    rank, seed = min(size, len(root)), key_words(key)
     table = np.empty((len(numbers), root.shape[1]))
     above = np.triu(np.ones((rank, len(root)), bool), 1)
     for row, number in zip(table, numbers):

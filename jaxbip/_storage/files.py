@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax
-import numpy as np
 
-from .._core.inputs import as_key, float_dtype
+from .._core.inputs import float_dtype, key_words
 
 FORMAT_VERSION = 1
 UNFINISHED = ".jaxbip-unfinished"
@@ -43,7 +42,7 @@ def check_version(found: Any, path: Path) -> None:
 
 
 def key_text(key: Any) -> str:
-    return " ".join(map(str, np.asarray(jax.random.key_data(as_key(key)))))
+    return " ".join(map(str, key_words(key)))
 
 
 def provenance(key: Any) -> dict[str, str]:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._batch.memory import require_memory
@@ -17,7 +16,7 @@ from .._model.law import Law, Realisations
 from .._model.prior import same_prior
 from .._model.problem import InverseProblem, check_problem
 from .._model.random_problem import RandomProblem
-from .._optimise.search import check_searchable, survey
+from .._optimise.search import check_concrete, survey
 from .._storage.checkpoint import Checkpoint
 from .level import Level, measure_level
 from .reference import Reference
@@ -30,7 +29,7 @@ class Bench:
 
     def __init__(self, problem: InverseProblem, key: Any, realisations: Any, points: Any):
         check_problem(problem)
-        check_searchable(problem, dense=False)
+        check_concrete(problem)
         self.problem, self.key = problem, as_key(key)
         self.count = as_count(realisations, "realisations", minimum=4)
         self.points = None if points is None else as_count(points, "points")
@@ -53,12 +52,12 @@ class Bench:
         return member
 
     def stream(self, size: int, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([*np.asarray(jax.random.key_data(self.key)), size, purpose])
+        return host_generator(self.key, size, purpose)
 
     def realisations(self, size: int, random: RandomProblem) -> Realisations:
         return random.realisations(child_key(self.stream(size, 1)), paired=random.law.symmetric)
 
-    def level(self, size: int, member: Any, laws: Sequence[Law] = ()) -> Level:
+    def level(self, size: int, member: Any, laws: Sequence[Law] = (), bar: Any = None) -> Level:
         """`laws` are those of other sizes, with which this one may share compiled code."""
         name = f"size-{size}"
         if isinstance(member, InverseProblem):
@@ -83,7 +82,7 @@ class Bench:
                     Reference(problem, found, generator, self.points, self.checkpoint),
                 )
             generator = self.stream(size, 5)
-            work = self.count, generator, self.checkpoint, name
+            work = self.count, generator, self.checkpoint, name, bar
             return measure_level(self._reference[1], numbered, *work)
 
         return with_enough_steps(attempt, self.solved)

@@ -69,8 +69,8 @@ def convergence_study(
             progress_bar(len(sizes), "study", progress) as bar,
         ):
             for size, member in zip(sizes, members):
-                levels.append(bench.level(size, member, laws)._replace(rule=None))
-                bar.update()
+                levels.append(bench.level(size, member, laws, bar)._replace(rule=None))
+                bar.update(len(levels) - bar.n)
         errors = _map_errors(bench, sizes, members) if map_errors else {}
     costs = costs or [evaluation_seconds(member, laws) for member in members]
     study = Study.of(sizes, levels, laws, bench.count, costs, set_up)

@@ -47,9 +47,7 @@ def timer(member: Any, laws: Sequence[Law]) -> Callable[[int], float] | None:
     return seconds
 
 
-@jax.jit
-def _a_draw(law: Law, exact: Any, key: jax.Array) -> Any:
-    return law.likelihood(exact, law.realise(exact, key, 1))
+_a_draw = jax.jit(Law.drawn)
 
 
 @jax.jit

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._batch.engine import map_rows
-from .._core.inputs import PyTree
+from .._batch.workers import Stretch
+from .._core.weights import effective_size, normalised
 from .._distance.comparison import Comparison, compare
 from .._distance.estimators import (
-    effective_size,
     from_roots,
     influence_variance,
-    normalised,
     squared_distances,
     weighted_estimate,
     without_inner_floor,
@@ -22,7 +21,7 @@ from .._distance.floors import rounding_floor
 from .._distance.result import Distance, Estimate, resolve, unknown
 from .._model.identity import digest
 from .._model.law import Realisations
-from .._model.likelihood import Likelihood
+from .._model.likelihood import potential_at
 from .._model.marginal import LikelihoodSums
 from .._storage.checkpoint import Checkpoint
 from .reference import Reference, Rule
@@ -68,6 +67,7 @@ def measure_level(
     generator: np.random.Generator,
     checkpoint: Checkpoint,
     name: str,
+    bar: Any,
 ) -> Level:
     """Use the exact posterior's points, widening them while they miss the approximations."""
     rule, exact = reference.rule, reference.mixture
@@ -76,12 +76,13 @@ def measure_level(
     checkpoint.claim(name, lambda: {f"approximation of {name.replace('-', ' ')}": table[:4, ::16]})
     floor = reference.floor + rounding_floor(table)
 
+    stretch = None if bar is None else Stretch(bar, count * len(rule.points))
+
     def evaluate(rule: Rule) -> _Pass:
         """Tables are kept under their points, so that those of other points are never mixed in."""
         sums = LikelihoodSums(realisations, count, rule.u)
-        return _evaluate(
-            rule, sums, sums.accumulate(checkpoint, f"{name}-{digest(rule.points)[:16]}")
-        )
+        label = f"{name}-{digest(rule.points)[:16]}"
+        return _evaluate(rule, sums, sums.accumulate(checkpoint, label, stretch))
 
     wide = exact
     if exact is not None and (remote := reference.outposts.cover(realisations, probed)):
@@ -135,7 +136,7 @@ def _evaluate(rule: Rule, sums: LikelihoodSums, slabs: Iterator[np.ndarray]) -> 
     sample = _Measured(estimate, Comparison(*map(np.mean, comparisons)), estimate.squared)
 
     closed = realisations.law.marginal(realisations.exact)
-    log_mean = sums.log_mean if closed is None else -map_rows(_potential, closed, rule.u.u)
+    log_mean = sums.log_mean if closed is None else -map_rows(potential_at, closed, rule.u.u)
     log_marginal = normalised(rule.log_base + np.where(np.isnan(log_mean), -np.inf, log_mean))
     enough = (
         closed is not None or np.isinf(log_marginal).all() or sums.has_enough(np.exp(log_marginal))
@@ -161,7 +162,3 @@ def _measured(rule: Rule, log_weights: np.ndarray, variants: np.ndarray | None) 
     if variants is not None:
         estimate = without_inner_floor(plain, squared_distances(rule.log_exact, variants, 1)[0])
     return _Measured(estimate, compare(normalised(rule.log_exact), log_weights), plain.squared)
-
-
-def _potential(likelihood: Likelihood, u: PyTree) -> Any:
-    return likelihood.potential(u)

@@ -1,5 +1,6 @@
 """Watch for modes that an approximation has where the exact posterior has no mass."""
 
+import jax
 import numpy as np
 
 from .._batch.engine import map_rows
@@ -13,6 +14,7 @@ from .._optimise.valleys import fringe_of, valleys
 
 _COUNT, _COMBED_REALISATIONS, _MOST_VALLEYS = 256, 4, 8
 _REMOTE, _GAIN = 20, 10  # in energy: above the lowest, and below the exact one
+_likelihood = jax.jit(Realisations.likelihood)
 
 
 class Outposts:
@@ -38,8 +40,8 @@ class Outposts:
         suspect = np.argmax(dense) if dense.any() else next(combed, None)
         if suspect is None:
             return None
-        noise, wide = realisations.noise(int(numbers[suspect])), Mixture.of_prior(self.found)
-        draw = self.problem.with_likelihood(realisations.law.likelihood(realisations.exact, noise))
+        draw = self.problem.with_likelihood(_likelihood(realisations, numbers[suspect]))
+        wide = Mixture.of_prior(self.found)
         try:  # other realisations may have their modes elsewhere
             return Mixture.of_modes(survey(draw)).blended(wide, 0.25)
         except TooManyModes:  # a rough approximation has mass all over the prior

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._batch.engine import map_rows, map_table
+from .._batch.engine import map_rows
 from .._batch.memory import require_memory
+from .._batch.table import map_table
 from .._core.module import replaced
 from .._distance.density import density_at
 from .._model.gaussian_noise import GaussianObservations
 from .._model.law import Points, Realisations
 from .._model.likelihood import DataLikelihood, infinite_if_invalid
-from .._model.random_problem import RandomProblem
+from .._model.random_problem import RandomProblem, check_random
 from .._study.bench import Bench
 from .bounds import ErrorAnalysis
 
@@ -28,8 +29,7 @@ def analyse(
 
     They use a study's realisations and integration points, and 1024 draws from the prior.
     """
-    if not isinstance(random, RandomProblem):
-        raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
+    check_random(random)
     return analyse_on(Bench(random.exact, key, realisations, points), 0, random)
 
 
@@ -70,7 +70,7 @@ def analyse_on(bench: Bench, size: int, random: RandomProblem) -> ErrorAnalysis:
 
 def _forward_errors(numbered: Any, numbers: np.ndarray, points: Points) -> np.ndarray | None:
     exact, law = numbered.exact, numbered.law
-    own = jax.eval_shape(lambda: law.likelihood(exact, numbered.noise(0)))
+    own = jax.eval_shape(lambda: numbered.likelihood(0))
     if not all(
         type(each) is DataLikelihood
         and type(each.observations) is GaussianObservations

@@ -11,10 +11,10 @@ from .._batch.engine import map_rows
 from .._core.functions import Function
 from .._core.inputs import as_finite, as_floats, as_number
 from .._core.tables import Printed, Table
+from .._core.weights import log_sum, normalised
 from .._distance.comparison import Comparison, compare
-from .._distance.estimators import normalised, squared_distances
+from .._distance.estimators import squared_distances
 from .._distance.result import Distance, format_distance
-from .._model.marginal import log_sum
 from .norms import Bound, Magnitude, as_exponent, conjugate, is_carried, log_norm
 from .shifts import Shifts, shifts
 

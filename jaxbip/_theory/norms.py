@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core.inputs import as_floats
-from .._distance.estimators import effective_size
-from .._model.marginal import log_sum
+from .._core.weights import effective_size, log_sum
 
 _FEWEST_EFFECTIVE = 10
 

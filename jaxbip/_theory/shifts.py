@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.tables import Printed, Table
-from .._distance.estimators import normalised, squared_distances
+from .._core.weights import normalised
+from .._distance.estimators import squared_distances
 
 
 class Shift(NamedTuple):

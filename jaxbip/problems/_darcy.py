@@ -7,9 +7,9 @@ import numpy as np
 from .._core.harmonics import grid_points
 from .._core.inputs import as_count
 from .._forward.darcy import Darcy
-from .._model.fields import GaussianField
 from .._model.gaussian_noise import GaussianNoise
 from .._model.problem import InverseProblem
+from .._model.series_fields import GaussianField
 
 _SD, _DATA_CELLS = 0.005, 128
 

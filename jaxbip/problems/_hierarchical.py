@@ -18,10 +18,10 @@ from .._core.module import replaced
 from .._forward.linear import Linear
 from .._forward.smoothing import Helmholtz, laplacian_eigenvalues
 from .._hierarchy.hierarchical import Hierarchical
-from .._model.fields import GaussianField
 from .._model.gaussian_noise import GaussianNoise
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
+from .._model.series_fields import GaussianField
 
 _SMOOTHING, _POINTS, _DATA_UNKNOWNS = 1 / (100 * np.pi**2), np.arange(1, 16) / 16, 8191
 
