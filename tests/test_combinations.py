@@ -14,7 +14,7 @@ from support import assert_expectation, grid_distance, grid_moments
 
 import jaxbip as jb
 
-TIMES, DATA, GRID = np.array([0.5, 1.0, 2.0]), np.array([6.0, 4.0, 1.0]), np.linspace(-9, 9, 3601)
+TIMES, DATA, GRID = np.array([0.5, 1.0, 2.0]), np.array([6.0, 4.0, 1.0]), np.linspace(-18, 18, 7201)
 PRIORS = {
     "normal": dist.Normal(1.0, 0.3),
     "bounded": dist.Uniform(0.2, 3.0),

@@ -22,7 +22,8 @@ WORK = """
 import json, numpy as np, experiment, jaxbip as jb
 from jaxbip._batch import devices, engine, table
 shards, gathered = set(), engine.gathered
-engine.gathered = table.gathered = lambda x: (shards.add(len(x.sharding.device_set)), gathered(x))[1]
+spy = lambda x: (shards.add(len(x.sharding.device_set)), gathered(x))[1]
+engine.gathered = table.gathered = spy
 fit = jb.problems.linear_gaussian(2, 40)
 sketch, random = jb.sketch(fit, 8, deflate=False), experiment.approximate(8)
 results = [

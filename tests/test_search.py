@@ -57,7 +57,7 @@ def on_grid(problem):
 
 @pytest.fixture(scope="module")
 def unstable():
-    """Heun's factor 1 - x + x^2 / 2 is the same at the rates 1 and 31, where it has a narrow mode."""
+    """Heun's factor 1 - x + x^2 / 2 is the same at the rates 1 and 31: a narrow false mode."""
     problem = heavy_tailed(jb.ODE(lambda t, z, u: -u * z, 10.0, TIMES))
     return jb.randomise_solver(problem, 32, "heun", scale=20.0)
 

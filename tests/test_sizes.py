@@ -8,7 +8,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from matplotlib.figure import Figure
-from support import decay_problem, identity
+from scipy import special
+from support import decay_problem, grid_distance, identity
 
 import jaxbip as jb
 from jaxbip._cli import main
@@ -46,8 +47,22 @@ def test_the_practical_bounds_are_tight(name):
         near = curve.resolved & (curve.distance < 0.3)
         assert near.sum() >= 2 and np.all(curve.lower <= curve.distance * (1 + 1e-9))
         assert np.all(curve.distance <= curve.upper * (1 + 1e-9))
-        assert np.all(curve.upper[near] < 1.5 * curve.distance[near])
+        if name != "emulator" or curve is study.sample:  # see the next test
+            assert np.all(curve.upper[near] < 1.5 * curve.distance[near])
     assert f"{study.sample.lower[-1]:.3g} to {study.sample.upper[-1]:.3g}" in str(study)
+
+
+def test_an_emulators_marginal_counts_its_mass_beyond_the_design():
+    """The log ratio is large there, so by quadrature the upper bound is 1.3 to 1.8 times d."""
+    (_, approximate, sizes), curve = FAMILIES["emulator"], study_of("emulator").marginal
+    grid = np.linspace(-9, 9, 9001)[:, None]
+    for i, marginal in enumerate(approximate(n).marginal() for n in sizes):
+        a, b = (special.log_softmax(jax.vmap(p.white_log_density)(grid)) for p in (WAVE, marginal))
+        distance, alone = grid_distance(a, b), jb.hellinger(WAVE, marginal)
+        upper = np.sqrt((np.exp(a) - np.exp(b)) @ np.clip(a - b, -16, 16) / 8)
+        assert abs(alone.distance - distance) < 4.5 * alone.stderr
+        assert abs(curve.distance[i] - distance) < 4.5 * curve.stderr[i]
+        assert abs(curve.upper[i] / upper - 1) < 4.5 * curve.stderr[i] / distance
 
 
 @pytest.mark.parametrize("name", ["sketch", "solver"])

@@ -13,6 +13,7 @@ import numpy as np
 from .._batch.memory import lanes_for, power_of_two_above
 from .._batch.workers import on_cpu
 from .._core.inputs import PyTree
+from .._core.randomness import unrolled
 from .._forward.grid import Grid
 from .._forward.methods import ImplicitMethod, Method
 from .._forward.stepping import Kicks, SteppedODE
@@ -44,7 +45,7 @@ class SolverNoise(Law):
     bounded: bool = eqx.field(static=True)
 
     def realise(self, exact: Any, key: jax.Array, sign: Any) -> Kicks:
-        step_key, bridge_key = jax.random.split(key)
+        step_key, bridge_key = jax.random.split(unrolled(key))
         eta = self._standard(step_key, (self.grid.size, len(self.scale)))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(bridge_key, self.grid.reached)
         zeta = jax.vmap(lambda key: self._standard(key, self.scale.shape))(keys)

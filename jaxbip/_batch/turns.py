@@ -20,11 +20,13 @@ _turn = threading.RLock()
 def taking_turns(program: Any) -> Callable[..., Any]:
     """`program`, for arguments of one shape. It also waits for its result."""
     guards: list[Any] = []
+    tracing = threading.Lock()  # or every thread would trace it at once
 
     def run(*args: Any) -> Any:
-        if not guards:
-            shares = on_cpu() and profile_of(program, *args).shares_threads()
-            guards.append(_turn if shares else contextlib.nullcontext())
+        with tracing:
+            if not guards:
+                shares = on_cpu() and profile_of(program, *args).shares_threads()
+                guards.append(_turn if shares else contextlib.nullcontext())
         with guards[0]:
             return jax.block_until_ready(program(*args))
 

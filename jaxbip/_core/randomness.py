@@ -58,10 +58,15 @@ def unrolled(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_UNROLLED)
 
 
+def ordinary(key: jax.Array) -> jax.Array:
+    """The inverse of `unrolled`."""
+    if key.dtype != jax.random.key_dtype(_UNROLLED):
+        return key
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
+
+
 def folded_in(key: jax.Array, number: Any) -> jax.Array:
-    """`jax.random.fold_in`, computed as by `unrolled`."""
-    words = jax.random.key_data(jax.random.fold_in(unrolled(key), number))
-    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+    return ordinary(jax.random.fold_in(unrolled(key), number))
 
 
 def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

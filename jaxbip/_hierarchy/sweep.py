@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.randomness import quick_normals
+from .._core.randomness import ordinary, quick_normals, unrolled
 from .._mcmc.estimated import Estimated
 from .._mcmc.exact import perturbed_solution
 from .._mcmc.kernel import Info, Kernel, State, chosen
@@ -72,7 +72,7 @@ class Sweep(Kernel):
     def transition(
         self, energy: Any, key: jax.Array, state: State, step_size: Any
     ) -> tuple[State, Info]:
-        family, keys = energy.target, iter(jax.random.split(key, len(self.moves) + 2))
+        family, keys = energy.target, iter(jax.random.split(unrolled(key), len(self.moves) + 2))
         site = Site(*jnp.split(state.x, [family.size]), state.memory)  # type: ignore
         acceptance = jnp.ones(())
         if "marginal" in self.moves:  # in the other order, the stored pair would be independent
@@ -121,7 +121,7 @@ class Sweep(Kernel):
             return family.energy(eta, point(x), noises) - claim
 
         start = inner.init(energy, gaussian.local(z) if inner.preconditioned else z)
-        end, info = inner.transition(energy, key, start, step_size)
+        end, info = inner.transition(energy, ordinary(key), start, step_size)
         failed_at = jnp.concatenate([eta + 0 * info.failed_at[0], point(info.failed_at)])
         info = info._replace(evaluations=info.evaluations + 1, failed_at=failed_at, tunes=~short)
         return site._replace(z=point(end.x)), info

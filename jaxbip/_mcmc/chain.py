@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from numpyro.infer import hmc_util
 
+from .._core.randomness import ordinary, unrolled
 from .frames import FrameEnergy, Frames
 from .kernel import UNSEEN, Info, Kernel, State, chosen
 
@@ -36,9 +37,9 @@ def advance(
     label, unseen, jumps = chain.label, chain.state.energy == UNSEEN, len(frames.centres) > 1
     step_size = jnp.exp(jnp.where(adapting, chain.averaging[0], chain.log_step))
     step_size = jnp.where(unseen, 0, jnp.minimum(step_size, kernel.longest_step))
-    key, jump_key = jax.random.split(key) if jumps else (key, key)
+    key, jump_key = jax.random.split(unrolled(key)) if jumps else (key, key)
     energy = FrameEnergy(problem, frames, label)
-    state, info = kernel.transition(energy, key, chain.state, step_size)
+    state, info = kernel.transition(energy, ordinary(key), chain.state, step_size)
     moved = Chain(label, state, chain.averaging)
     if kernel.step_size is None:
         moved = moved._replace(

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._core.inputs import as_count
 from .._core.module import Module, replaced
+from .._core.randomness import unrolled
 from .._model.prior import Prior
 from .._model.problem import InverseProblem, check_problem
 from .function_space import PCN, metropolis
@@ -71,7 +72,7 @@ class DelayedAcceptance(PCN):
     def transition(
         self, energy: Any, key: jax.Array, state: State, step_size: Any
     ) -> tuple[State, Info]:
-        bypass_key, accept_key, walk_key = jax.random.split(key, 3)
+        bypass_key, accept_key, walk_key = jax.random.split(unrolled(key), 3)
         unseen = state.energy == UNSEEN
         bypass = unseen | (jax.random.uniform(bypass_key) < self.bypass)
 

@@ -12,7 +12,7 @@ from .._batch.memory import require_memory
 from .._core.derivatives import guarded
 from .._core.inputs import PyTree, as_count, check_choice, child_key
 from .._core.module import Module, replaced
-from .._core.randomness import quick_normals
+from .._core.randomness import ordinary, quick_normals, unrolled
 from .._core.weights import log_sum
 from .._model.law import Points
 from .._model.prior import Prior
@@ -37,8 +37,8 @@ class Estimated(Module):
 
     def noises(self, key: jax.Array, count: int) -> PyTree:
         """In antithetic pairs, where the law has them and `count` is even."""
-        numbered = self.random.realisations(key, self.random.law.symmetric and count % 2 == 0)
-        return jax.vmap(numbered.noise)(jnp.arange(count))
+        paired = self.random.law.symmetric and count % 2 == 0
+        return jax.vmap(self.random.realisations(ordinary(key), paired).noise)(jnp.arange(count))
 
     def refreshed(self, key: jax.Array, noises: PyTree, whole: bool = False) -> PyTree:
         """The noises with one of up to four blocks drawn again, or the `whole` of them."""
@@ -133,7 +133,7 @@ class PseudoMarginal(PCN):
     def transition(
         self, energy: Any, key: jax.Array, state: State, step_size: Any
     ) -> tuple[State, Info]:
-        move_key, noise_key, kind_key = jax.random.split(key, 3)
+        move_key, noise_key, kind_key = jax.random.split(unrolled(key), 3)
         x, uniform, gain = _student_proposal(move_key, state.x, step_size)
         # Fresh noise rejects steps however short, so only moves without it tune their length.
         same = jax.random.uniform(kind_key) < _SHARE_ON_SAME_NOISE

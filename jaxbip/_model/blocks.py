@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 
 from .._core.inputs import Shape
 from .._core.module import Module
+from .._core.randomness import unrolled
 from .bijections import GAUSSIAN, bijection_for, unwrapped
 from .stored import StoredDistribution
 
@@ -127,6 +128,10 @@ class DistributionBlock(Block):
 
     def sample(self, key: jax.Array, shape: Shape) -> jax.Array:
         return self.distribution.sample(key, shape)
+
+    def sampled_white(self, key: jax.Array, count: int) -> jax.Array:
+        from_numpyro = self.family.__module__.startswith("numpyro.")
+        return super().sampled_white(unrolled(key) if from_numpyro else key, count)
 
     def numpyro_sample(self, name: str) -> jax.Array:
         return numpyro.sample(name, self.distribution.to_event())
