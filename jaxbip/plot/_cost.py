@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib.ticker import LogLocator
 
 from .._core.inputs import check_choice
 from ._style import axes_or_new, plain, styles
@@ -21,6 +22,7 @@ def cost(studies: Any, curve: str = "sample", *, ax: Any = None) -> Any:
         for size, *place in zip(study.sizes[shown], x, y):
             ax.annotate(size, place, (5, 4), textcoords="offset points", fontsize="x-small")
     ax.set(xscale="log", yscale="log", ylabel=f"{curve} Hellinger distance")
+    ax.xaxis.set_minor_locator(LogLocator(subs=(2, 5)))  # more labels would overlap
     ax.set_xlabel("cost (by default, seconds for one evaluation)")
     ax.grid(alpha=0.25)
     ax.legend(fontsize="small")
