@@ -12,6 +12,8 @@ from support import grid_distance
 
 import jaxbip as jb
 from jaxbip._optimise.bfgs import bfgs
+from jaxbip._optimise.curvature import Mode, merged
+from jaxbip._optimise.roots import DenseRoot
 
 TIMES, GRID = np.array([0.5, 1.0, 2.0]), np.linspace(-20, 20, 40001)
 
@@ -41,6 +43,18 @@ def test_bfgs_follows_a_curved_valley_and_keeps_its_starts_apart():
     np.testing.assert_allclose(
         bfgs(gradients, starts[2:3], 5).point, bfgs(gradients, starts, 5).point[2:3]
     )
+
+
+def test_overlapping_modes_merge_into_their_moments_and_remote_ones_stay():
+    def mode(point, sd, mass):
+        root = DenseRoot(sd * np.eye(2))
+        return Mode(np.array(point, float), root.log_det - np.log(mass), root, root, True, True)
+
+    both, remote = merged([mode([90, 0], 1, 3.5), mode([0, 0], 1, 3), mode([4, 0], 2, 1)])
+    assert np.exp([both.log_mass, remote.log_mass]) == pytest.approx([4, 3.5])
+    np.testing.assert_allclose(both.point, [1, 0])
+    root = both.spread.as_matrix()
+    np.testing.assert_allclose(root @ root.T, np.diag([1.75 + 3, 1.75]), atol=1e-12)
 
 
 def decayed(u):

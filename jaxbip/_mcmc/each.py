@@ -26,6 +26,7 @@ from .chain import Chain, advance, first_log_step
 from .diagnostics import bulk_ess, r_hat
 from .frames import Frames
 from .methods import as_kernel, default_method, described, frames_and_starts
+from .targets import guide_of
 
 _RECORD = "white", "acceptance", "divergences"
 
@@ -71,7 +72,7 @@ def sample_each(
     count, key, prior = as_count(realisations, "realisations"), as_key(key), random.exact.prior
     lengths = as_count(warmup, "warmup", minimum=0), as_count(draws, "draws", minimum=4)
     require_memory(2 * count * lengths[1] * prior.dimension, f"{count} x {draws} draws")
-    guide = random.stand_in(key, 8)
+    guide = guide_of(random)
     automatic = isinstance(method, str) and method == "auto"
     kernel = as_kernel(default_method(guide, exact=False) if automatic else method, plain=True)
     if not kernel.preconditioned:

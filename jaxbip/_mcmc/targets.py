@@ -9,11 +9,13 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._core.inputs import child_key
+from .._core.memo import remembered
 from .._core.module import Module, replaced
 from .._model.meshes import on_one_mesh
 from .._model.prior import same_prior
 from .._model.problem import InverseProblem, check_problem, white_potential
 from .._model.random_problem import RandomProblem, exact_of
+from .._optimise.curvature import merged
 from .._optimise.search import Survey, survey
 from .delayed import DelayedAcceptance, Screened
 from .estimated import Estimated, PseudoMarginal
@@ -69,8 +71,12 @@ class Target:
     def survey(self) -> Survey:
         """The guide's modes; or the exact ones, if the guide is a screen that lies far off."""
         found = survey(self.guide)
-        if self.exact is None:
-            return found
+        if self.exact is None:  # a mean over few realisations has a mode for each
+            return (
+                found
+                if self.random is None
+                else dataclasses.replace(found, modes=merged(found.modes))
+            )
         probes = found.modes[0].draws(np.random.default_rng(0), _SCREEN_PROBES)
         exact, cheap = (map_rows(white_potential, p, probes) for p in (self.exact, found.problem))
         gaps = (exact - cheap)[np.isfinite(exact) & np.isfinite(cheap)]
@@ -78,6 +84,11 @@ class Target:
             return found
         own = survey(self.exact)
         return dataclasses.replace(own, landscape=own.landscape.of(found.problem))
+
+
+def guide_of(random: RandomProblem) -> InverseProblem:
+    """It only shapes proposals, so all keys share it, and the search for its modes."""
+    return remembered(random, "guide", lambda: random.stand_in(0, STAND_IN_REALISATIONS))
 
 
 def as_target(
@@ -88,9 +99,7 @@ def as_target(
     if isinstance(kernel, PseudoMarginal):
         if not is_random:
             raise ValueError("this method needs a RandomProblem, got an InverseProblem")
-        return Target(
-            problem.stand_in(child_key(generator), STAND_IN_REALISATIONS), random=problem
-        ), kernel
+        return Target(guide_of(problem), random=problem), kernel
     if not isinstance(kernel, DelayedAcceptance):
         return Target(problem), kernel
     exact, screen = exact_of(problem), kernel.screen

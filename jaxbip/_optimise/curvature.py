@@ -10,6 +10,8 @@ from .descent import Landscape
 from .iteration import Descent
 from .roots import DenseRoot, Root
 
+_OVERLAP = 8.0  # standard deviations
+
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
@@ -35,6 +37,30 @@ class Mode:
 
     def draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return self.point + self.spread.times(generator.standard_normal((count, len(self.point))))
+
+
+def merged(modes: list[Mode]) -> list[Mode]:
+    """With each dense mode that overlaps a more massive one absorbed into its moments and mass."""
+    kept: list[Mode] = []
+    for mode in modes:
+        near = (i for i, other in enumerate(kept) if _overlap(mode, other))
+        if (i := next(near, None)) is None:
+            kept.append(mode)
+            continue
+        pair, log_mass = (kept[i], mode), np.logaddexp(kept[i].log_mass, mode.log_mass)
+        shares = np.exp([each.log_mass - log_mass for each in pair])
+        mean = shares @ [each.point for each in pair]
+        columns = [
+            s**0.5 * np.c_[m.spread.as_matrix(), m.point - mean] for s, m in zip(shares, pair)
+        ]
+        root = DenseRoot(np.linalg.qr(np.hstack(columns).T, "r").T)
+        kept[i] = Mode(mean, float(root.log_det - log_mass), root, root, False, False)
+    return sorted(kept, key=lambda mode: -mode.log_mass)
+
+
+def _overlap(a: Mode, b: Mode) -> bool:
+    gaps = (np.linalg.norm(mode.spread.solve(a.point - b.point)) for mode in (a, b))
+    return isinstance(a.spread, DenseRoot) and all(gap < _OVERLAP for gap in gaps)
 
 
 def examine(landscape: Landscape, point: np.ndarray, polish: bool = True) -> Mode:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._batch.engine import map_rows
 from .._batch.memory import require_memory
+from .._batch.programs import profile_of
 from .._batch.table import map_table
 from .._core.module import replaced
 from .._distance.density import density_at
@@ -20,6 +21,7 @@ from .._study.bench import Bench
 from .bounds import ErrorAnalysis
 
 PRIOR_POINTS = 1024
+_LIGHT = 256  # numbers touched for each datum
 
 
 def analyse(
@@ -78,14 +80,19 @@ def _forward_errors(numbered: Any, numbers: np.ndarray, points: Points) -> np.nd
         for each in (exact, own)
     ):
         return None
-    require_memory(points.count * exact.size, "the residuals of this analysis")
-    columns = points.u, map_rows(DataLikelihood.residual, exact, points.u)
+    # A stored prediction may need transposing, which costs more than a light model does.
+    columns: Any = points.u, None
+    if profile_of(DataLikelihood.predict, exact, points.take(0)).work > _LIGHT * exact.size:
+        require_memory(points.count * exact.size, "the predictions of this analysis")
+        columns = points.u, map_rows(DataLikelihood.predict, exact, points.u)[0]
     lanes = law.lanes(exact, points.take(0))
     return map_table(
         Realisations.noise, _forward_error, numbered, numbers, columns, lanes, law.noise_size
     )
 
 
-def _forward_error(numbered: Realisations, noise: Any, column: Any) -> jax.Array:
-    residual = numbered.law.likelihood(numbered.exact, noise).residual(column[0])
-    return infinite_if_invalid(jnp.linalg.norm(residual - column[1]))
+def _forward_error(numbered: Any, noise: Any, column: Any) -> jax.Array:
+    (u, stored), exact = column, numbered.exact
+    prediction = numbered.law.likelihood(exact, noise).predict(u)[0]
+    error = prediction - (exact.predict(u)[0] if stored is None else stored)
+    return infinite_if_invalid(jnp.sqrt(jnp.sum(exact.observations.whiten(error, u) ** 2)))

@@ -66,7 +66,10 @@ class ErrorAnalysis(Printed):
         self.log_prior = normalised(np.log(prior.ravel()[self.kept]))
         self.log_chances = normalised(np.log(chances.ravel()[rows]))
         self.potential = potential[self.kept]
-        self.potentials, *rest = (table[rows][:, self.kept] for table in tables)
+        self.potentials, *rest = (
+            table if rows.all() and self.kept.all() else table[np.ix_(rows, self.kept)]
+            for table in tables
+        )
         self.forward_errors: Any = rest[0] if rest else None
         self.points: Any = None
         self.unit = 0  # how many sampled realisations in a row are dependent; 0 if none is sampled
