@@ -1,6 +1,7 @@
 """Where to run the simulator, in white coordinates."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import numpy as np
 from scipy import special
 from scipy.stats import qmc
 
+from .._batch.devices import device_count
 from .._batch.engine import map_rows
 from .._batch.memory import power_of_two_above
-from .._batch.workers import progress_bar
+from .._batch.workers import progress_bar, run_all
 from .._core.products import product
 from .._mcmc.methods import as_kernel
 from .._mcmc.smc import run_smc
@@ -57,18 +59,23 @@ class _Tempered(Likelihood):
 
 
 def particles(
-    problem: InverseProblem, generator: np.random.Generator, power: float = 1
+    problem: InverseProblem, generator: np.random.Generator, powers: Sequence[float]
 ) -> np.ndarray:
-    """White draws of the posterior, with its likelihood raised to `power`."""
-    problem = problem.with_likelihood(_Tempered(problem.likelihood, np.asarray(power, float)))
-    with progress_bar(100, "design", False) as bar:
-        kernel = as_kernel("laplace-pcn")
-        return run_smc(problem, kernel, _MOVES, (1, _PARTICLES), generator, bar).points[0]
+    """White draws of the posterior, with its likelihood raised to each power in turn."""
+
+    def draws(task: tuple[float, np.random.Generator]) -> np.ndarray:
+        own = problem.with_likelihood(_Tempered(problem.likelihood, np.asarray(task[0], float)))
+        with progress_bar(100, "design", False) as bar:
+            kernel = as_kernel("laplace-pcn")
+            return run_smc(own, kernel, _MOVES, (1, _PARTICLES), task[1], bar).points[0]
+
+    tasks = list(zip(powers, generator.spawn(len(powers))))
+    return np.vstack(run_all(draws, tasks, in_turn=device_count() > 1))
 
 
 def weighted_particles(problem: InverseProblem, generator: np.random.Generator) -> Any:
     """Draws of the posterior, then of a flatter one at their weights, which reach minor modes."""
-    points = np.vstack([particles(problem, generator, power) for power in (1, FLATTER)])
+    points = particles(problem, generator, (1, FLATTER))
     whole = problem.with_likelihood(_Tempered(problem.likelihood, np.asarray(1.0)))
     potentials = map_rows(white_potential, whole, points)
     weights = np.exp(

@@ -102,8 +102,7 @@ class Emulator(RandomProblem):
         generator, count = host_generator(key), as_count(realisations, "realisations", minimum=2)
         base = self.stand_in(key, 1)
         # Half come from a flatter posterior, as sample posteriors differ most in minor modes.
-        powers = (1, designs.FLATTER) * 8
-        points = np.vstack([designs.particles(base, generator, power) for power in powers])
+        points = designs.particles(base, generator, (1, designs.FLATTER) * 8)
         own = density_at(base, points).log_likelihood
         log_base = pooled_weights((designs.FLATTER - 1) * own)[0] - own
         numbered = self.realisations(child_key(generator), paired=False)
