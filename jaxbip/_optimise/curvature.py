@@ -53,7 +53,7 @@ def merged(modes: list[Mode]) -> list[Mode]:
         columns = [
             s**0.5 * np.c_[m.spread.as_matrix(), m.point - mean] for s, m in zip(shares, pair)
         ]
-        root = DenseRoot(np.linalg.qr(np.hstack(columns).T, "r").T)
+        root = DenseRoot(np.linalg.qr(np.hstack(columns).T).R.T)
         kept[i] = Mode(mean, float(root.log_det - log_mass), root, root, False, False)
     return sorted(kept, key=lambda mode: -mode.log_mass)
 
