@@ -1,5 +1,6 @@
 """The descents and the starts behind the search for modes."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,3 +95,17 @@ def test_a_study_counts_them_too(unstable):
     expected = grid_distance(on_grid(heavy_tailed(decayed)), marginal)
     # Both sides have the error of 512 realisations.
     assert curve.resolved[0] and abs(curve.distance[0] - expected) < 4.5 * 2**0.5 * curve.stderr[0]
+
+
+def test_a_model_that_can_raise_is_not_run_beyond_the_priors_draws():
+    def guarded(u):
+        return eqx.error_if(u, jnp.abs(u) > 4.2, "as diffrax does when it runs out of steps")
+
+    def problem(forward):
+        return jb.InverseProblem(dist.Normal(), forward, 0.5, jb.GaussianNoise(0.01))
+
+    assert jb.map_estimate(problem(guarded)).u == pytest.approx(0.5, abs=1e-4)
+    exact = problem(lambda u: u)
+    random = jb.RandomProblem(exact, lambda u, key: guarded(u) + 1e-3 * jax.random.normal(key))
+    curve = jb.convergence_study(exact, lambda n: random, [1], key=0, cost=float).sample
+    assert abs(curve.distance[0] - 0.1 / 8**0.5) < 4.5 * curve.stderr[0]

@@ -12,7 +12,7 @@ _LAPACK = {
     *("cholesky", "lu", "triangular_solve", "tridiagonal_solve", "qr", "geqrf", "geqp3", "svd"),
     *("householder_product", "ormqr", "eig", "eigh", "schur", "hessenberg", "tridiagonal"),
 }
-_OPEN_ENDED = {"while", "scan", "pure_callback", "io_callback", "ffi_call"}
+_CALLBACKS, _LOOPS = {"pure_callback", "io_callback"}, {"while", "scan", "ffi_call"}
 _LEAST_SHARED_WORK = 20_000  # a smaller batch stays on its own thread
 
 
@@ -27,6 +27,7 @@ class Profile(NamedTuple):
 
     footprint: int
     work: float
+    calls_back: bool
     factorised: frozenset[tuple[int, ...]]
 
     def shares_threads(self, lanes: int = 1) -> bool:
@@ -63,14 +64,16 @@ def _profile(function: Any, structure: Any, kinds: tuple[Any, ...]) -> Profile:
     equations = list(
         _equations(jitted.trace(*structure.unflatten(examples), **options).jaxpr.jaxpr)
     )
-    endless = any(each.primitive.name in _OPEN_ENDED for each in equations)
+    names = {each.primitive.name for each in equations}
+    endless, calls_back = names & (_CALLBACKS | _LOOPS), bool(names & _CALLBACKS)
     work = math.inf if endless else sum(_largest([*e.invars, *e.outvars]) for e in equations)
     factorised = frozenset(
         max((operand.aval.shape for operand in each.invars), key=math.prod)
         for each in equations
         if each.primitive.name in _LAPACK
     )
-    return Profile(_largest(x for each in equations for x in each.outvars), work, factorised)
+    footprint = _largest(x for each in equations for x in each.outvars)
+    return Profile(footprint, work, calls_back, factorised)
 
 
 def _largest(variables: Iterable[Any]) -> int:

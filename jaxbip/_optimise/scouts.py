@@ -15,7 +15,7 @@ from .._model.problem import InverseProblem
 from .._model.reduced import RowWeights
 from .descent import FEW_UNKNOWNS, Landscape
 from .iteration import Descent
-from .valleys import fringe_of, valleys
+from .valleys import fringe_of, may_raise, valleys
 
 _ROUGH_TOLERANCE = 1e-6  # enough for a solver until a mode is near
 _MANY_DATA, _USUAL_DRAWS = 500_000, 1024
@@ -64,6 +64,7 @@ class Scouts:
         # An adaptive solver has no false modes, and would crawl in the corners of a fringe.
         cheap = count >= _USUAL_DRAWS and not isinstance(problem.forward, AdaptiveModel)
         fringe = fringe_of(self.points, self.generator) if cheap else self.points[:0]
+        fringe = fringe[:0] if len(fringe) and may_raise(rough) else fringe
         self.seen = np.vstack([fringe, self.points])
         on_fringe = self.rough.evaluate(fringe).energy if len(fringe) else []
         self.seen_energies = np.r_[on_fringe, self.energies]

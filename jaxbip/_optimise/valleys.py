@@ -7,8 +7,19 @@ import numpy as np
 from scipy import spatial
 from scipy.stats import qmc
 
+from .._batch.programs import profile_of
+from .._model.forward import AdaptiveModel, ExternalModel
+from .._model.problem import InverseProblem, white_potential
+
 _FRINGE, _MOST_FRINGED_UNKNOWNS, _MOST_UNKNOWNS = 512, 3, 8
 _HIGHEST_VALLEY = 60.0  # above the lowest energy
+
+
+def may_raise(problem: InverseProblem) -> bool:
+    """Whether a user's function can stop the search, as diffrax does. It is spared the fringe."""
+    if isinstance(problem.forward, AdaptiveModel | ExternalModel):
+        return False
+    return profile_of(white_potential, problem, np.zeros(problem.prior.dimension)).calls_back
 
 
 def fringe_of(draws: np.ndarray, generator: np.random.Generator) -> np.ndarray:

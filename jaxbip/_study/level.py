@@ -85,7 +85,7 @@ def measure_level(
         return _evaluate(rule, sums, sums.accumulate(checkpoint, label, stretch))
 
     wide = exact
-    if exact is not None and (remote := reference.outposts.cover(realisations, probed)):
+    if exact is not None and (remote := reference.remote_modes(realisations, probed)):
         wide = exact.blended(remote, 0.5)
         rule = reference.rule_from(wide, 2 * len(rule.points), generator, "importance")
     result = evaluate(rule)

@@ -10,7 +10,7 @@ from .._model.law import Points, Realisations
 from .._model.prior import Prior
 from .._model.problem import InverseProblem
 from .._optimise.search import Survey, TooManyModes, survey
-from .._optimise.valleys import fringe_of, valleys
+from .._optimise.valleys import fringe_of, may_raise, valleys
 
 _COUNT, _COMBED_REALISATIONS, _MOST_VALLEYS = 256, 4, 8
 _REMOTE, _GAIN = 20, 10  # in energy: above the lowest, and below the exact one
@@ -20,13 +20,18 @@ _likelihood = jax.jit(Realisations.likelihood)
 class Outposts:
     """Points of the exact posterior, then prior draws that it ignores, then the prior's fringe."""
 
-    def __init__(self, problem: InverseProblem, found: Survey, near: np.ndarray):
+    def __init__(
+        self, problem: InverseProblem, found: Survey, near: np.ndarray, example: Realisations
+    ):
         self.problem, self.found = problem, found
         self.lowest = min(mode.energy for mode in found.modes)
         remote = found.scouts[~(found.scout_energies < self.lowest + _REMOTE)]
         self.has_remote, shape = bool(len(remote)), (_COUNT, near.shape[1])
         groups = [np.resize(each, shape) for each in (near, remote if len(remote) else near)]
-        self.white = np.vstack([*groups, fringe_of(found.scouts, np.random.default_rng(0))])
+        fringe = fringe_of(found.scouts, np.random.default_rng(0))
+        draw = problem.with_likelihood(jax.eval_shape(_likelihood, example, 0))
+        self.may_roam = not (may_raise(problem) or may_raise(draw))
+        self.white = np.vstack([*groups, fringe] if self.may_roam else groups)
         self.u = Points(problem.prior.to_u_rows(self.white))
         self.log_prior = map_rows(Prior.white_log_density, problem.prior, self.white)
 
@@ -42,10 +47,11 @@ class Outposts:
             return None
         draw = self.problem.with_likelihood(_likelihood(realisations, numbers[suspect]))
         wide = Mixture.of_prior(self.found)
-        try:  # other realisations may have their modes elsewhere
-            return Mixture.of_modes(survey(draw)).blended(wide, 0.25)
+        try:
+            modes = Mixture.of_modes(survey(draw))
         except TooManyModes:  # a rough approximation has mass all over the prior
             return wide
+        return modes.blended(wide, 0.25) if self.may_roam else modes  # others may lie elsewhere
 
     def _dips(self, energies: np.ndarray) -> bool:
         """Whether there is a valley that the exact posterior lacks; its floor may be deep."""

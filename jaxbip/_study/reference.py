@@ -12,7 +12,7 @@ from .._distance.floors import probe_lines, problem_floor
 from .._distance.hellinger import posterior_blocks
 from .._distance.mixture import Mixture
 from .._distance.proposal import LEAST_EFFICIENCY, fit_proposal
-from .._model.law import Points
+from .._model.law import Points, Realisations
 from .._model.problem import InverseProblem
 from .._optimise.search import Survey
 from .._storage.checkpoint import Checkpoint
@@ -63,7 +63,12 @@ class Reference:
         else:
             self.mixture = None
             self.rule = self._rule_on_draws(posterior_blocks(problem, generator), checkpoint)
-        self.outposts = Outposts(self.problem, found, self.rule.points)
+        self._outposts: Outposts | None = None
+
+    def remote_modes(self, realisations: Realisations, numbers: np.ndarray) -> Mixture | None:
+        if self._outposts is None:
+            self._outposts = Outposts(self.problem, self.found, self.rule.points, realisations)
+        return self._outposts.cover(realisations, numbers)
 
     def rule_from(
         self, mixture: Mixture, count: int, generator: np.random.Generator, method: str
