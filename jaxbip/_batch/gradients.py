@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.inputs import float_dtype
+from .engine import chunk_of
 from .programs import WORTH_A_CALL, profile_of, with_options
 from .turns import taking_turns
 from .workers import CORES, on_cpu, run_all
@@ -25,10 +26,8 @@ def gradients_of(
     An accelerator takes `lanes` rows side by side. On a CPU they would wait for the slowest.
     """
     run, shared = taking_turns(with_options(_both, objective=objective)), jax.device_put(shared)
-    rows, work = (
-        _CPU_ROWS if on_cpu() else lanes,
-        profile_of(objective, shared, np.zeros(size)).work,
-    )
+    rows = _CPU_ROWS if on_cpu() else lanes
+    work = profile_of(objective, shared, np.zeros(size)).work
 
     def at(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         parts = np.clip(len(points) * work / WORTH_A_CALL, 1, 2 * CORES if on_cpu() else 1)
@@ -36,7 +35,7 @@ def gradients_of(
 
         def part(first: int) -> np.ndarray:
             own = points[first : first + share]
-            padded = own.take(np.arange(rows), axis=0, mode="clip").astype(float_dtype())
+            padded = chunk_of(own, 0, rows).astype(float_dtype())
             return np.asarray(run(shared, padded, len(own)))[: len(own)]
 
         firsts = range(0, len(points), share)

@@ -10,8 +10,6 @@ import numpy as np
 
 from .._core.inputs import PyTree, float_dtype
 from .devices import compiled, device_count, gathered, placed
-
-# Adaptive solves that run side by side wait for the slowest, so a CPU takes few at a time.
 from .engine import chunk_of, row_count, vectorised
 from .memory import aligned_empty, power_of_two_above, require_memory, rows_for
 from .turns import taking_turns

@@ -71,12 +71,10 @@ class Target:
     def survey(self) -> Survey:
         """The guide's modes; or the exact ones, if the guide is a screen that lies far off."""
         found = survey(self.guide)
-        if self.exact is None:  # a mean over few realisations has a mode for each
-            return (
-                found
-                if self.random is None
-                else dataclasses.replace(found, modes=merged(found.modes))
-            )
+        if self.random is not None:  # a mean over few realisations has a mode for each
+            return dataclasses.replace(found, modes=merged(found.modes))
+        if self.exact is None:
+            return found
         probes = found.modes[0].draws(np.random.default_rng(0), _SCREEN_PROBES)
         exact, cheap = (map_rows(white_potential, p, probes) for p in (self.exact, found.problem))
         gaps = (exact - cheap)[np.isfinite(exact) & np.isfinite(cheap)]
