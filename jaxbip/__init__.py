@@ -13,6 +13,8 @@ if "JAX_ENABLE_X64" not in os.environ:
 from . import kernels, problems
 from ._approximate.emulator.emulate import emulate
 from ._approximate.emulator.emulator import Emulator, LeaveOneOut
+from ._approximate.filter.paths import FilteredPaths
+from ._approximate.filter.problem import ParticleFilter, particle_filter
 from ._approximate.mesh import randomise_mesh
 from ._approximate.sketch.sketch import SketchedProblem, sketch
 from ._approximate.solver.randomise import Paths, RandomisedSolver, randomise_solver
@@ -28,6 +30,8 @@ from ._forward.ode.system import Event
 from ._forward.pde.darcy import Darcy
 from ._forward.pde.smoothing import Heat, Helmholtz
 from ._forward.rows import RowModel, SourceModel
+from ._forward.stochastic.markov import MarkovModel
+from ._forward.stochastic.sde import SDE
 from ._hierarchy.diffusion import DiffusionLimit, LemmaTerms
 from ._hierarchy.evidence import HyperPosterior
 from ._hierarchy.hierarchical import Hierarchical
@@ -67,6 +71,7 @@ from ._study.theory.shifts import Shift, Shifts
 
 __all__ = [
     "ODE",
+    "SDE",
     "BlackBox",
     "Bound",
     "Chattering",
@@ -77,6 +82,7 @@ __all__ = [
     "Emulator",
     "ErrorAnalysis",
     "Event",
+    "FilteredPaths",
     "Finding",
     "ForwardModel",
     "GaussianField",
@@ -97,8 +103,10 @@ __all__ = [
     "Magnitude",
     "MapErrors",
     "MapEstimate",
+    "MarkovModel",
     "Modes",
     "OutOfSteps",
+    "ParticleFilter",
     "Paths",
     "Prior",
     "ProductPrior",
@@ -132,6 +140,7 @@ __all__ = [
     "load",
     "map_estimate",
     "map_estimates",
+    "particle_filter",
     "predictive",
     "problems",
     "randomise_mesh",

@@ -14,6 +14,7 @@ shared cores with jax 0.12.2):
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,8 +37,8 @@ _SINGLE_BITS = 24  # the precision of float32
 def unrolled(key: jax.Array) -> jax.Array:
     """A key that draws the same numbers as a Threefry `key`, with the generator's loop unrolled.
 
-    Keys of other generators are returned as they are. The result is not for users' code, since
-    `jax.random.poisson` refuses it.
+    Keys of other generators are returned as they are. Users' code gets one only through `quickly`,
+    since `jax.random.poisson` refuses it.
     """
     if key.dtype != jax.random.key_dtype(THREEFRY):
         return key
@@ -54,6 +55,24 @@ def ordinary(key: jax.Array) -> jax.Array:
 def folded_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     """`jax.random.fold_in(key, number)`, in one kernel."""
     return ordinary(jax.random.fold_in(unrolled(key), number))
+
+
+def neighbours(key: jax.Array, count: int) -> jax.Array:
+    """The Threefry keys that count up from a fresh one, which costs less than to split it.
+
+    Distinct keys give independent streams, however alike they are (Salmon et al., 2011).
+    """
+    high, low = jax.random.key_data(key)
+    words = jnp.stack(jnp.broadcast_arrays(high, low + jnp.arange(count, dtype=jnp.uint32)), -1)
+    return jax.random.wrap_key_data(words, impl=THREEFRY)
+
+
+def quickly(draw: Callable[..., Any], key: jax.Array, *args: Any) -> Any:
+    """A user's `draw(key, *args)`, with an `unrolled` key unless it refuses that."""
+    try:
+        return draw(unrolled(key), *args)
+    except NotImplementedError:
+        return draw(key, *args)
 
 
 def quick_normals(key: jax.Array, count: int, uniforms: int) -> tuple[jax.Array, jax.Array]:

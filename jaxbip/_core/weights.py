@@ -17,6 +17,11 @@ def log_sum(terms: np.ndarray, axis: int = -1, keepdims: bool = False) -> np.nda
     return total if keepdims else np.squeeze(total, axis)
 
 
+def failed_as_zero(logs: np.ndarray) -> np.ndarray:
+    """Log weights with -inf in place of NaN."""
+    return np.where(np.isnan(logs), -np.inf, logs)
+
+
 def normalised(log_weights: np.ndarray) -> np.ndarray:
     """Log weights that sum to one along the last axis; a row without mass stays at -inf."""
     total = log_sum(log_weights, keepdims=True)

@@ -6,7 +6,7 @@ draws (`_by_draws`).
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,13 +15,17 @@ from .._core.inputs import KeyLike, as_key, as_positive, check_choice, child_key
 from .._core.policy import LEAST_IMPORTANCE_EFFICIENCY, MOST_UNKNOWNS_FOR_CLOSED_FORM
 from .._core.weights import effective_size, normalised
 from .._modes.search import ModeSearch, check_concrete, search_modes
+from .._problem.estimator import is_estimated
 from .._problem.meshes import on_one_mesh
 from .._problem.problem import InverseProblem, check_problem, with_enough_steps
+from .._problem.random_problem import RandomProblem
 from .._runtime.programs import call_type
 from .._runtime.resources import power_of_two_above
 from .._runtime.workers import meanwhile
 from .._sample.diagnostics import bulk_ess
+from .._sample.mixture import Mixture
 from .._sample.sample import sample
+from .estimated import estimated_distance
 from .estimators import (
     Tail,
     influences,
@@ -34,7 +38,6 @@ from .estimators import (
 )
 from .floors import probe_lines, problem_floor
 from .gaussian import gaussian_distance, has_closed_form
-from .mixture import Mixture
 from .pair import Pair, Sample, View
 from .proposal import Proposal, fit_proposal
 from .result import Distance, Estimate, resolve
@@ -58,8 +61,8 @@ _FEWEST_EFFECTIVE_DRAWS = 10 * _REPLICATES  # so that blocks are nearly independ
 
 
 def hellinger(
-    a: InverseProblem,
-    b: InverseProblem,
+    a: InverseProblem | RandomProblem,
+    b: InverseProblem | RandomProblem,
     *,
     key: KeyLike = 0,
     method: str = "auto",
@@ -69,7 +72,8 @@ def hellinger(
 
     The priors may differ, even in support or in the grids of their fields. A marginal posterior
     stands for its limit of infinitely many realisations: their bias is removed and their error is
-    in `stderr`.
+    in `stderr`. A random problem without an exact one stands for its marginal posterior. The priors
+    must then be the same, and only an `rtol` asks for more than 64 estimates at 512 points.
 
     Args:
         key: a JAX key or an integer seed, for the points.
@@ -82,10 +86,14 @@ def hellinger(
             2048 data. By default it is 0.005, but then "draws" stops once its chains can be
             trusted, and a `BlackBox` once its 4096 points can.
     """
+    rtol = None if rtol is None else float(as_positive(rtol, "rtol"))
+    if is_estimated((a, b)):
+        check_choice(method, "method, for a likelihood that is only estimated,", ["auto"])
+        return estimated_distance(a, b, as_key(key), rtol)
     check_problem(a, "a")
     check_problem(b, "b")
     check_choice(method, "method", ["auto", "gaussian", "qmc", "importance", "draws"])
-    rtol = None if rtol is None else float(as_positive(rtol, "rtol"))
+    a, b = cast(tuple[InverseProblem, InverseProblem], (a, b))
     return distance_between(a, b, as_key(key), method, rtol or _RTOL, insist=rtol is not None)
 
 

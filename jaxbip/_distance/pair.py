@@ -14,8 +14,8 @@ import numpy as np
 from .._priors.product import ProductPrior, same_prior
 from .._problem.problem import InverseProblem
 from .._runtime.batch import map_rows
+from .._sample.mixture import Mixture
 from .density import Density, density_at
-from .mixture import Mixture
 
 
 @dataclasses.dataclass(frozen=True)

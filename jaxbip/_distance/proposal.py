@@ -10,9 +10,9 @@ from .._core.weights import effective_size, normalised
 from .._modes.search import ModeSearch
 from .._modes.starts import may_raise
 from .._problem.problem import InverseProblem
+from .._sample.mixture import Mixture
 from .density import density_at
 from .estimators import Tail
-from .mixture import Mixture
 
 _GOOD_EFFICIENCY = 0.5  # a refit could then at most halve the points that are needed
 _RELAXING_ROUNDS = 4  # after as many rounds, half of that efficiency will do

@@ -34,7 +34,7 @@ class Distance(Result):
         stderr: its standard error.
         interval: a 95% interval.
         resolved: whether d stands clear of rounding, solver and Monte Carlo error.
-        method: "gaussian", "qmc", "importance" or "draws".
+        method: "gaussian", "qmc", "importance", "draws", or "estimates" of a likelihood.
         failures: evaluations at which a model failed.
         lower, upper: bounds on d from moments of the log ratio of the densities. Each is widened
             to the 99.9% confidence limit of d, so that it includes the Monte Carlo error.

@@ -16,8 +16,8 @@ import numpy as np
 from scipy import spatial
 
 from .._core.weights import log_sum
+from .._sample.mixture import Mixture
 from .density import log_prior_at
-from .mixture import Mixture
 from .pair import Pair, Sample, View
 
 UNSEEN_POINTS = 3.7  # a region that expects this many points gets none 2.5% of the time

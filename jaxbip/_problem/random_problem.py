@@ -13,10 +13,11 @@ from .._core.functions import Function
 from .._core.inputs import KeyLike, PyTree, as_count, as_key, is_tracing
 from .._core.module import Module, assembled, remembered, replaced
 from .._core.traits import Traits
-from .._priors.product import ProductPrior
+from .._priors.product import PriorLike, ProductPrior
 from .._runtime.batch import row_count
 from .._runtime.progress import progress_bar
 from .._runtime.resources import require_memory
+from .estimator import Intractable, UserEstimator
 from .law import JointLikelihood, Law, Points, RandomForward, RandomPotential, Realisations, UserLaw
 from .marginal import marginal_likelihood
 from .problem import InverseProblem, check_problem
@@ -26,7 +27,8 @@ class RandomProblem(Module):
     """An exact problem and a random approximation Phi_N of its potential.
 
     `sketch` and `randomise_solver` make one. For your own, give `forward`, `potential` or `law`.
-    One key is one realisation, which must serve every u.
+    One key is one realisation, which must serve every u. Where there is no exact problem, use
+    `from_estimator` or `particle_filter`.
 
     Args:
         exact: the `InverseProblem` that is approximated.
@@ -61,6 +63,21 @@ class RandomProblem(Module):
         else:
             raise ValueError("forward needs an exact problem with data, got a bare potential")
         jax.eval_shape(lambda u: self.law.drawn(exact.likelihood, key).potential(u), u)
+
+    @classmethod
+    def from_estimator(
+        cls, prior: PriorLike, log_likelihood: Callable[[PyTree, jax.Array], ArrayLike]
+    ) -> "RandomProblem":
+        """Make one whose likelihood is E exp(`log_likelihood(u, key)`), and has no exact form.
+
+        The function may be rough in u, as a particle filter is. It returns -inf for an estimate
+        of zero. The posterior is the marginal one, which `sample` draws from.
+        """
+        exact = intractable_problem(prior)
+        u, key = exact.prior.template, as_key(0)
+        law = UserEstimator(Function(log_likelihood, "log_likelihood").frozen(u, key))
+        jax.eval_shape(lambda u: law.log_estimate(u, key), u)
+        return RandomProblem.of(exact, law)
 
     @classmethod
     def of(cls, exact: InverseProblem, law: Law) -> "RandomProblem":
@@ -142,6 +159,12 @@ class RandomProblem(Module):
 
     def _row(self, key: jax.Array, number: jax.Array, points: PyTree) -> jax.Array:
         return jax.vmap(self.draw(jax.random.fold_in(key, number)).potential)(points)
+
+
+def intractable_problem(prior: PriorLike) -> InverseProblem:
+    """Return the `exact` of a random problem that has none. It holds the prior alone."""
+    fields = {"prior": ProductPrior(prior), "likelihood": Intractable(), "near": None}
+    return assembled(InverseProblem, fields)
 
 
 def check_random(random: object) -> None:

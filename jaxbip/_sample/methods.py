@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection
 
 from .._core.inputs import check_choice
+from .._problem.estimator import is_estimated
 from .._problem.problem import InverseProblem
 from .._problem.random_problem import RandomProblem
 from .approximate_chains import DelayedChains, JointChains, PseudoMarginalChains
+from .estimated.chains import EstimatedChains
 from .exact import ExactDraws
 from .kernels.delayed import DelayedAcceptance
 from .kernels.kernel import Kernel
@@ -49,6 +51,8 @@ def as_sampler(method: Method, problem: Problem, options: Collection[str]) -> Sa
     """The sampler that `method` stands for. `options` names those that the call was given."""
     if isinstance(problem, Compound):
         return problem.sampler(method)
+    if is_estimated(problem):
+        return EstimatedChains.named(method)
     if isinstance(method, Sampler):
         return method
     if isinstance(method, Kernel):

@@ -39,7 +39,7 @@ _ARRAYS = {
 _NUMBERS = (
     *("method", "divergences", "failures", "evaluations", "realisations"),
     *("log_likelihood_variance", "log_evidence", "log_evidence_stderr", "modes", "starts"),
-    "lanes",
+    *("lanes", "particles"),
 )
 
 
@@ -58,6 +58,7 @@ class Samples(Moments):
         failures: transitions after warm-up in which the model failed.
         evaluations: of the model after warm-up, with its gradient if the kernel uses one.
         realisations, log_likelihood_variance: of a pseudo-marginal likelihood estimate.
+        particles: in each of those realisations, if they are particle filters.
         log_evidence, log_evidence_stderr: log p(y), from sequential Monte Carlo.
         modes, starts: how many modes the search found, and from how many starts; None for a
             method that rests on no such search.
@@ -85,6 +86,7 @@ class Samples(Moments):
     modes: int | None = None
     starts: int | None = None
     lanes: int = 1
+    particles: int | None = None
     provenance: dict[str, str] = dataclasses.field(default_factory=dict)
     _of_prior: Any = None  # `points` and `_witness`, where a loaded result lacks its prior
 
@@ -200,8 +202,11 @@ class Samples(Moments):
             )
             lines.append(f"log evidence {self.log_evidence:.3f}{error}")
         if self.realisations is not None:
+            work = f"{self.realisations} realisations"
+            if self.particles is not None:
+                work = f"{work} of " * (self.realisations > 1) + f"{self.particles} particles"
             lines.append(
-                f"{self.realisations} realisations give the log-likelihood estimate a variance "
+                f"{work} give the log-likelihood estimate a variance "
                 f"of {self.log_likelihood_variance:.2g}"
             )
         if self.modes is not None:

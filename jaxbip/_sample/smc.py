@@ -36,7 +36,7 @@ from .solvers import attempt_label
 _KEPT_SHARE = 0.6  # of effective particles after a rise; more would take more temperatures
 _FORGOTTEN = 0.2  # a rank correlation with the potentials before the moves that ends them
 _FEWEST_MOVES = 3  # the potential alone can look forgotten while copies of a particle are not
-_MOST_TEMPERATURES = 1000  # only ends a run that makes no progress
+MOST_TEMPERATURES = 1000  # only ends a run that makes no progress
 _ADAPTATION_RATE = 2  # of the log step; it can be large, as each acceptance is a mean of many
 _LEAST_LOG_RISE = -745  # its exponential is the least positive number
 _RISE_TOLERANCE = 1e-3  # relative; any rise is valid, so it need not be accurate
@@ -133,7 +133,7 @@ def run_smc(
         own = np.random.default_rng([seed, stage])
         particles = _tempered(problem, kernel, moves, of_prior, particles, own)
         bar.update(round(100 * particles.beta) - bar.n)
-        return _MOST_TEMPERATURES - stage if particles.beta == 1 else 1, {}, particles
+        return MOST_TEMPERATURES - stage if particles.beta == 1 else 1, {}, particles
 
     def check(stored: _Particles) -> None:
         if not checkpoint.is_proven and not has_same_energies(
@@ -143,11 +143,11 @@ def run_smc(
 
     failures, log_step = np.sum(~np.isfinite(potentials)), first_log_step(kernel, prior.dimension)
     start = _Particles(points, potentials, 0.0, np.zeros(shape[0]), log_step, failures, count)
-    for _ in checkpoint.resumed(label, _MOST_TEMPERATURES, step, start, loaded=check):
+    for _ in checkpoint.resumed(label, MOST_TEMPERATURES, step, start, loaded=check):
         pass
     points, _, beta, log_evidences, _, failures, evaluations = checkpoint.state
     if beta < 1:
-        raise RuntimeError(f"tempering reached only {beta:.2g} in {_MOST_TEMPERATURES} steps")
+        raise RuntimeError(f"tempering reached only {beta:.2g} in {MOST_TEMPERATURES} steps")
     evidences = np.exp(log_evidences - log_evidences.max())
     spread = evidences.std(ddof=1) / evidences.mean() if shape[0] > 1 else math.nan
     log_evidence = log_evidences.max() + math.log(evidences.mean()) - problem.likelihood.constant
@@ -168,7 +168,7 @@ def _tempered(
     table = np.where(np.isnan(potentials), np.inf, potentials).reshape(len(log_evidences), -1)
     if np.isinf(table).all(axis=1).any():
         raise RuntimeError("the potential is infinite at all of a population's particles")
-    rise = _next_rise(table, 1 - float(beta))
+    rise = next_rise(table, 1 - float(beta))
     beta = 1.0 if rise == 1 - beta else float(beta + rise)
     log_evidences = log_evidences + log_sum(-rise * table) - math.log(table.shape[1])
     # Each population is resampled by itself. Relatives stay adjacent, so the ESS sees them.
@@ -190,7 +190,7 @@ def _tempered(
     return _Particles(points, potentials, beta, log_evidences, log_step, failures, evaluations)
 
 
-def _next_rise(potentials: np.ndarray, most: float) -> float:
+def next_rise(potentials: np.ndarray, most: float) -> float:
     """The rise in beta, up to `most`, whose weights keep the wanted share of effective ones."""
     finite = potentials[np.isfinite(potentials)]
     finite = finite - finite.min()

@@ -7,18 +7,27 @@ from typing import NamedTuple
 from .._core.inputs import KeyLike, as_count, as_key, check_choice
 from .._core.tables import Table
 from .._distance.result import describe_search
+from .._problem.estimator import is_estimated
 from .._problem.law import Law
-from .._problem.problem import InverseProblem
 from .._problem.random_problem import RandomProblem
 from .._runtime.results import Result, storable
-from .context import Approximation, Family, StudyContext, check_family, realisation_count
+from .context import (
+    Approximation,
+    EstimatedContext,
+    Family,
+    StudyContext,
+    check_family,
+    context_of,
+    realisation_count,
+)
 from .curve import CURVES, MARGIN, as_tolerance, safe_limit
+from .finer import FINER
 from .level import Level
 from .rate import LARGEST_ASYMPTOTIC
 from .screen import UNSEEN_EVENTS
 
-_FINER = 4  # times the size stands in for the exact problem; at rate 1/2 it has half the error
-_STAND_IN_REALISATIONS = 32  # in its marginal likelihood; every point costs so many evaluations
+_STAND_IN_REALISATIONS = 32  # in a finer size's marginal likelihood; a point costs so many solves
+_RESOLUTION = 1 / 3  # of the tolerance; a limit can hold twice the noise of a marginal distance
 _SATURATED = 0.8  # a distance near one says nothing of convergence
 
 # Before any size has passed, each trial is a multiple of the last.
@@ -95,7 +104,7 @@ class SizeChoice(Result):
 
 
 def choose_size(
-    problem: InverseProblem | None,
+    problem: Approximation | None,
     approximate: Family,
     tolerance: float,
     *,
@@ -112,8 +121,9 @@ def choose_size(
     limits rest only on d^2 <= 1, and a tolerance too small for that is refused.
 
     Args:
-        problem: the exact one. With None it is never run: size N is compared with the marginal
-            posterior of size 4 N, whose own error is taken to be at most its distance from the
+        problem: the exact one; or a `RandomProblem` that has none, for its marginal posterior.
+            With None, size N is compared with the marginal posterior of size 4 N,
+            whose own error is taken to be at most its distance from the
             marginal posterior of size N. That holds if the marginal rate is 1/2 or more.
         approximate, realisations: as for `convergence_study`.
         curve: "sample" for the root mean square distance, "marginal" or "average".
@@ -130,7 +140,7 @@ class _SizeSearch:
 
     def __init__(
         self,
-        problem: InverseProblem | None,
+        problem: Approximation | None,
         approximate: Family,
         tolerance: float,
         key: KeyLike,
@@ -139,7 +149,7 @@ class _SizeSearch:
     ):
         self.approximate, self.tolerance, self.curve = approximate, tolerance, curve
         self.key, self.realisations = as_key(key), realisations
-        self.context = None if problem is None else StudyContext(problem, key, realisations, None)
+        self.context = None if problem is None else context_of(problem, key, realisations, None)
         self.count = realisation_count(realisations)
         self.levels: dict[int, Level] = {}
         self.refusals: dict[int, ValueError] = {}
@@ -183,11 +193,15 @@ class _SizeSearch:
     def _trial(self, size: int) -> Trial:
         try:
             member = self.approximate(size)
-            finer = self.approximate(_FINER * size) if self.context is None else member
+            finer = self.approximate(FINER * size) if self.context is None else member
         except ValueError as error:  # a sketch refuses sizes that are far too small
             self.refusals[size] = error
             return Trial(size, 1.0, 1.0)
+        self.context = self.context and self.context.suited_to(member)
         context = self.context or self._context_from(finer)
+        if isinstance(context, EstimatedContext) and self.realisations is None:
+            is_marginal = self.curve != "sample" or self.context is None
+            context.resolution = _RESOLUTION * self.tolerance if is_marginal else 1.0
         if isinstance(member, RandomProblem):
             self.laws.append(member.law)
         screened = min(_TO_MEASURE / self.tolerance**2, _MOST_SCREENED_IF_HEAVY * self.count)
@@ -206,9 +220,9 @@ class _SizeSearch:
 
     def _context_from(self, finer: Approximation) -> StudyContext:
         """Let the marginal posterior of a finer size stand in for the exact one."""
-        if isinstance(finer, RandomProblem):
+        if isinstance(finer, RandomProblem) and not is_estimated(finer):
             finer = finer.marginal(self.key, _STAND_IN_REALISATIONS)
-        return StudyContext(finer, self.key, self.realisations, None)
+        return context_of(finer, self.key, self.realisations, None)
 
     def _hides_a_tail(self, level: Level) -> bool:
         """Screen enough realisations of the answer to rule out errors that would void it."""

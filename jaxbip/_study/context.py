@@ -2,18 +2,21 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .._core.inputs import KeyLike, as_count, as_key, child_key, host_generator
+from .._distance.estimated import POINTS, REALISATIONS, Comparer, as_posterior, check_same_prior
 from .._distance.floors import PROBE_POINTS
 from .._distance.hellinger import distance_between
 from .._distance.result import Distance
 from .._modes.search import check_concrete, search_modes
 from .._priors.format_1 import as_checkpointed
 from .._priors.product import same_prior
+from .._problem.estimator import is_estimated
 from .._problem.identity import approximation_identity, identity_of
 from .._problem.law import Law, Points, Realisations
 from .._problem.problem import InverseProblem, check_problem, with_enough_steps
@@ -23,6 +26,7 @@ from .._runtime.progress import Progress
 from .._runtime.resources import require_memory
 from .._runtime.workers import meanwhile
 from .curve import CURVES
+from .estimated import estimated_level
 from .level import PROBED_REALISATIONS, Level, measure_level
 from .posteriors import compiling
 from .reference import Reference, usual_points
@@ -73,6 +77,15 @@ class StudyContext:
         self._needs_random = realisations is not None
         self._reference: tuple[InverseProblem, Reference] | None = None
 
+    def suited_to(self, member: object) -> "StudyContext":
+        """Return this context, or another if the likelihood of `member` is only estimated."""
+        if not is_estimated(member):
+            return self
+        count = self.count if self._needs_random else None
+        context = EstimatedContext(self.problem, self.key, count, self.points)
+        context.checkpoint = self.checkpoint
+        return context
+
     def level(
         self,
         size: int,
@@ -114,14 +127,11 @@ class StudyContext:
         )
 
     def _deterministic_level(self, size: int, member: InverseProblem) -> Level:
-        def identity() -> dict[str, Any]:
-            return {f"{part} at size {size}": x for part, x in identity_of(member).items()}
-
         def measure() -> dict[str, Any]:
             pair, points = (self.problem, member), self.points or 0
             return vars(distance_between(*pair, self.key, "auto", _RELATIVE_ERROR, points=points))
 
-        self.checkpoint.claim(f"size-{size}", identity)
+        self.checkpoint.claim(f"size-{size}", lambda: _member_identity(member, size))
         distance = Distance(**self.checkpoint.remembered(f"size-{size}-distance", measure))
         return Level(distance, distance, distance, evaluations=0, floor=0.0)
 
@@ -135,12 +145,7 @@ class StudyContext:
 
     def checked(self, member: object, size: int) -> Approximation:
         """Refuse what `approximate(size)` returned, unless it suits this study and checkpoint."""
-        if not isinstance(member, Approximation):
-            raise ValueError(
-                f"approximate({size}) must return a RandomProblem or an InverseProblem, "
-                f"got {type(member).__name__}"
-            )
-        own = as_checkpointed(member, self.checkpoint.folder)
+        own = as_checkpointed(_as_member(member, size), self.checkpoint.folder)
         if isinstance(own, RandomProblem):
             if not same_prior(self.problem.prior, own.exact.prior):
                 raise ValueError(
@@ -172,6 +177,75 @@ class StudyContext:
     def solved(self) -> InverseProblem:
         """The exact problem, with a budget of solver steps that has proved enough."""
         return search_modes(self.problem).problem if self._reference is None else self._reference[0]
+
+
+class EstimatedContext(StudyContext):
+    """A reference and a key, where it or the approximations have only an estimated likelihood.
+
+    Nothing is searched for modes or screened. `resolution` is as for `estimated_level`.
+    """
+
+    def __init__(
+        self, problem: Approximation, key: KeyLike, realisations: int | None, points: int | None
+    ):
+        self.problem = as_posterior(problem, "problem")  # type: ignore[assignment]
+        self.key = as_key(key)
+        self.count = realisation_count(REALISATIONS if realisations is None else realisations)
+        self.points = None if points is None else as_count(points, "points")
+        self.screening = ScreeningPlan.of(self.count, 1)
+        self.checkpoint, self.resolution = Checkpoint(), 1.0
+
+    def suited_to(self, member: object) -> StudyContext:
+        return self
+
+    @functools.cached_property
+    def _comparer(self) -> Comparer:
+        return Comparer(self.problem, self.key)
+
+    def checked(self, member: object, size: int) -> Approximation:
+        own = _as_member(member, size)
+        check_same_prior(self.problem, own, f"problem and approximate({size})")
+        self.checkpoint.claim(f"size-{size}", lambda: _member_identity(own, size))
+        return own
+
+    def level(
+        self,
+        size: int,
+        member: Approximation,
+        laws: Sequence[Law] = (),
+        bar: Progress | None = None,
+    ) -> Level:
+        def measure() -> list[Any]:
+            own = as_posterior(member, f"approximate({size})")
+            points = self.points or POINTS
+            level = estimated_level(self._comparer, own, points, self.count, self.resolution)
+            return [*map(vars, level[:3]), level.evaluations, level.floor]
+
+        stored = self.checkpoint.remembered(f"size-{size}-from-{self.count}", measure)
+        distances = [Distance(**x | {"interval": tuple(x["interval"])}) for x in stored[:3]]
+        return Level(*distances, *stored[3:])  # type: ignore[arg-type, call-arg]
+
+
+def context_of(
+    problem: Approximation, key: KeyLike, realisations: int | None, points: int | None
+) -> StudyContext:
+    """Return the context that suits this reference."""
+    if is_estimated(problem):
+        return EstimatedContext(problem, key, realisations, points)
+    return StudyContext(cast(InverseProblem, problem), key, realisations, points)
+
+
+def _as_member(member: object, size: int) -> Approximation:
+    if not isinstance(member, Approximation):
+        raise ValueError(
+            f"approximate({size}) must return a RandomProblem or an InverseProblem, "
+            f"got {type(member).__name__}"
+        )
+    return member
+
+
+def _member_identity(member: Approximation, size: int) -> dict[str, Any]:
+    return {f"{part} at size {size}": x for part, x in identity_of(member).items()}
 
 
 def _first_probes(member: RandomProblem, realisations: Realisations) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,22 +12,31 @@ from .._core.inputs import KeyLike, as_count, as_positive, as_vector, child_key
 from .._distance.density import density_at
 from .._modes.search import search_modes
 from .._priors.format_1 import as_checkpointed
+from .._problem.estimator import is_estimated
 from .._problem.identity import digest, run_identity
-from .._problem.problem import InverseProblem
-from .._problem.random_problem import RandomProblem
+from .._problem.random_problem import RandomProblem, exact_of
 from .._runtime.checkpoint import opened
 from .._runtime.files import PathLike, provenance
 from .._runtime.progress import progress_bar
 from .._runtime.workers import meanwhile
-from .context import Approximation, Family, Stream, StudyContext, check_family
+from .context import (
+    Approximation,
+    EstimatedContext,
+    Family,
+    Stream,
+    StudyContext,
+    check_family,
+    context_of,
+)
 from .cost import evaluation_seconds, timer
+from .finer import FINER, with_error_of_finer
 from .level import Level
 from .map_errors import MapErrors, measure_map_errors
 from .results import Study
 
 
 def convergence_study(
-    problem: InverseProblem,
+    problem: Approximation | None,
     approximate: Family,
     sizes: ArrayLike,
     *,
@@ -48,28 +57,36 @@ def convergence_study(
     of its rates is screened for rare, large errors, which the standard errors then cover too.
 
     Args:
+        problem: the exact one; or a `RandomProblem` that has none, for its marginal posterior.
+            With None, four times the largest size stands in for it. The marginal distances are
+            then corrected for that size's own error, which the intervals allow for too.
         approximate: a function from a size N to a `RandomProblem` with the same prior. It may
             instead return an `InverseProblem`, whose fields may lie on another grid; then all
             curves are the same.
         sizes: distinct whole numbers; the results keep their order.
         realisations: how many to draw at each size, in antithetic pairs where the law has them;
-            by default 512. A family that is not random refuses this argument.
-        points: the least number of integration points; by default 1024.
+            by default 512, or 64 where a likelihood is only estimated. A family that is not
+            random refuses this argument.
+        points: the least number of integration points; by default 1024, or there 256.
         map_errors: whether to compare MAP estimates too, on up to 128 realisations of each size.
         cost: a function from a size to its cost, in any unit. By default one evaluation of Phi_N
             is timed, in seconds.
         checkpoint: a folder. The same call resumes from it; more sizes or realisations extend it.
     """
-    problem = as_checkpointed(problem, checkpoint)
-    context, sizes = StudyContext(problem, key, realisations, points), as_sizes(sizes)
+    sizes = as_sizes(sizes)
     check_family(approximate)
+    finer = FINER * int(sizes.max()) * (problem is None)
+    problem = as_checkpointed(_stand_in(approximate, finer) if finer else problem, checkpoint)
+    context = context_of(cast(Approximation, problem), key, realisations, points)
     costs = None if cost is None else [float(as_positive(cost(int(n)), "cost")) for n in sizes]
 
     def identity() -> dict[str, Any]:
         return run_identity("study", key, problem, points=str(context.points))
 
     with opened(checkpoint, identity) as context.checkpoint:
-        members, set_up = _build_members(context, approximate, sizes)
+        context, members, set_up = _build_members(context, approximate, sizes)
+        if map_errors and isinstance(context, EstimatedContext):
+            raise ValueError("map_errors needs modes, which an estimated likelihood does not have")
         randoms = [member for member in members if isinstance(member, RandomProblem)]
         if len(randoms) < len(members) and (randoms or map_errors):
             raise ValueError("map_errors and mixed families need a RandomProblem at every size")
@@ -87,9 +104,11 @@ def convergence_study(
                 bar.update(len(levels) - bar.n)
         minimiser, minimum = _map_errors(context, sizes, randoms) if map_errors else (None, None)
     costs = costs or [evaluation_seconds(member, laws) for member in members]
-    study = Study.of(sizes, [levels[i] for i in sorted(levels)], laws, context.count, costs, set_up)
+    ordered = [levels[i] for i in sorted(levels)]
+    ordered = with_error_of_finer(sizes, ordered) if finer else ordered
+    study = Study.of(sizes, ordered, laws, context.count, costs, set_up)
     return dataclasses.replace(
-        study, minimiser=minimiser, minimum=minimum, provenance=provenance(key)
+        study, minimiser=minimiser, minimum=minimum, finer=finer, provenance=provenance(key)
     )
 
 
@@ -101,18 +120,28 @@ def as_sizes(sizes: ArrayLike) -> np.ndarray:
     return counts
 
 
+def _stand_in(approximate: Family, size: int) -> Approximation:
+    member = approximate(size)
+    if isinstance(member, RandomProblem) and not is_estimated(member):
+        raise ValueError("problem must be given where the family has one; use its .exact")
+    return member
+
+
 def _build_members(
     context: StudyContext, approximate: Family, sizes: np.ndarray
-) -> tuple[list[Approximation], list[float]]:
-    """Return the approximation of each size, and the seconds that each took to build."""
+) -> tuple[StudyContext, list[Approximation], list[float]]:
+    """Return the context that suits the approximations, those, and the seconds each took."""
     members, seconds, problem = [], [], context.problem
-    with meanwhile(density_at, problem, np.zeros((1, problem.prior.dimension))):
+    centre, has_modes = np.zeros((1, exact_of(problem).prior.dimension)), not is_estimated(problem)
+    with meanwhile(density_at, problem, centre, when=has_modes):
         for size in sizes:
             start = time.perf_counter()
-            members.append(context.checked(approximate(int(size)), size))
+            context = context.suited_to(member := approximate(int(size)))
+            members.append(context.checked(member, size))
             seconds.append(time.perf_counter() - start)
-        search_modes(problem)
-    return members, seconds
+        if has_modes:
+            search_modes(problem)
+    return context, members, seconds
 
 
 def _map_errors(

@@ -24,7 +24,6 @@ from .._core.inputs import Array
 from .._core.weights import normalised
 from .._distance.estimators import Tail, summed_estimate, without_inner_floor
 from .._distance.floors import rounding_floor
-from .._distance.mixture import Mixture
 from .._distance.result import Comparison, Distance, Estimate, resolve, unknown
 from .._problem.identity import digest
 from .._problem.law import Realisations
@@ -33,6 +32,7 @@ from .._problem.marginal import GROUPS, slabs_of
 from .._runtime.batch import map_rows
 from .._runtime.checkpoint import Checkpoint
 from .._runtime.progress import Progress, Stretch
+from .._sample.mixture import Mixture
 from .posteriors import FEWEST_EFFECTIVE_POINTS, Pooled, Reduction, RowSums, compiling
 from .reference import Reference, Rule
 from .screen import UNSEEN_EVENTS, Concentration, Screen, ScreeningPlan

@@ -9,13 +9,13 @@ from .._core.policy import LEAST_IMPORTANCE_EFFICIENCY
 from .._distance.density import density_at
 from .._distance.floors import probe_lines, problem_floor
 from .._distance.hellinger import posterior_blocks
-from .._distance.mixture import Mixture
 from .._distance.proposal import fit_proposal
 from .._modes.search import ModeSearch
 from .._problem.law import Points, Realisations
 from .._problem.problem import InverseProblem
 from .._runtime.checkpoint import Checkpoint
 from .._runtime.resources import power_of_two_above
+from .._sample.mixture import Mixture
 from .spurious_modes import SpuriousModeCheck
 
 _POINTS = 1024  # by default; the realisations then add more to the error than the points do

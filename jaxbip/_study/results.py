@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # The variables of a file. A field of one of the `_GROUPS` is named like "sample_distance".
 _PER_SIZE = "failures", "evaluations", "methods", "cost", "set_up"
-_COUNTS = "realisations", "modes", "starts"
+_COUNTS = "realisations", "modes", "starts", "finer"
 _GROUPS = dict.fromkeys(CURVES, Curve) | {"minimiser": MapErrors, "minimum": MapErrors}
 
 
@@ -45,6 +45,7 @@ class Study(Result):
         provenance: the key, precision, device and library versions of the run.
         modes, starts: how many modes the exact posterior has, and from how many starts; for a
             deterministic family, the most of any posterior. Zero in a file that lacks them.
+        finer: the size that stood in for the exact problem, or zero if none did.
     """
 
     sizes: np.ndarray
@@ -62,6 +63,7 @@ class Study(Result):
     provenance: dict[str, str] = dataclasses.field(default_factory=dict)
     modes: int = 0
     starts: int = 0
+    finer: int = 0
 
     @classmethod
     def of(
@@ -131,6 +133,8 @@ class Study(Result):
             columns.append(("unconverged", list(map(str, self.minimiser.unconverged))))
         header, cells = zip(*columns)
         notes = describe_search(self)
+        if self.finer:
+            notes.append(f"N = {self.finer} stands in for the exact problem; its error is included")
         if (heavy := self.sizes[self.sample.heavy_tailed]).size:
             notes.append(f"the errors have a heavy tail at N = {', '.join(map(str, heavy))}")
         return [title, Table(header, list(zip(*cells))), *rates, *notes]
@@ -154,7 +158,7 @@ def study_from(tree: "DataTree") -> Study:
     arrays = {name: array.values for name, array in tree["study"].variables.items()}
     # Format 1 did not record the search or heavy tails.
     light = np.zeros(len(arrays["size"]), bool)
-    arrays = {"modes": 0, "starts": 0} | {f"{name}_heavy_tailed": light for name in CURVES} | arrays
+    arrays = dict.fromkeys(_COUNTS, 0) | {f"{name}_heavy_tailed": light for name in CURVES} | arrays
 
     def group(prefix: str, kind: type) -> Curve | MapErrors | None:
         names = [field.name for field in dataclasses.fields(kind) if field.name != "sizes"]

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from .._distance.density import density_at
-from .._distance.mixture import Mixture
 from .._modes.search import ModeSearch, TooManyModes, search_modes
 from .._modes.starts import discrete_minima, may_raise, tail_design
 from .._problem.law import Points, Realisations
 from .._problem.problem import InverseProblem
 from .._runtime.batch import map_rows
+from .._sample.mixture import Mixture
 
 _GROUP_SIZE = 256  # points; it is the width of a table's tile, so no new program compiles
 _MOST_KNOWN_MINIMA = _GROUP_SIZE // 4  # which leaves most of the remote group to prior draws

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from .._approximate.emulator.emulator import Emulator, LeaveOneOut
+from .._approximate.filter.paths import FilteredPaths
 from .._approximate.solver.randomise import Paths
 from .._core.inputs import PyTree
 from .._distance.result import Distance
@@ -181,6 +182,37 @@ def _paths(paths: Paths, ax: Axes | None = None) -> Any:
         own.plot(paths.times[order], lines, color=BLUE, alpha=0.4, linewidth=0.7)
         own.set(xlabel="t", ylabel=label)
     return _squeezed(axes)
+
+
+@result.register(FilteredPaths)
+def _filtered(found: FilteredPaths, ax: Axes | None = None) -> Any:
+    """Draw the first entries of the state, and then the data over the paths' predictions."""
+    order = np.argsort(found.times)
+    times = found.times[order]
+
+    def columns(tree: PyTree, axis: int = 0) -> list[np.ndarray]:
+        rows = [np.moveaxis(x, axis, 0)[order] for x in jax.tree.leaves(tree)]
+        return [y for x in rows for y in x.reshape(*x.shape[: 1 + axis], -1).T]
+
+    labels = [
+        plain(f"z{jax.tree_util.keystr(path)}{list(index) if index else ''}")
+        for path, x in jax.tree.leaves_with_path(found.mean)
+        for index in np.ndindex(x.shape[1:])
+    ]
+    states = list(zip(labels, columns(found.mean), columns(found.sd), columns(found.paths, 1)))
+    states, data = states[: _MOST_PANELS - 1], columns(found.data)[:_MOST_SERIES]
+    axes = panels(ax, [1] * (len(states) + 1))[:, 0]
+    for own, (label, mean, sd, paths) in zip(axes, states):
+        own.fill_between(times, mean - 2 * sd, mean + 2 * sd, color=BLUE, alpha=0.2, linewidth=0)
+        own.plot(times, mean, color=BLUE, label=r"filtered mean $\pm$ 2 sd")
+        own.plot(times, paths[0], color=ORANGE, linewidth=1, label="one path, given all data")
+        own.set(ylabel=label)
+    for paths, values, style in zip(columns(found.predictions, 1), data, styles(True)):
+        axes[-1].plot(times, paths[:_MOST_LINES].T, color=style["color"], alpha=0.1, linewidth=1)
+        axes[-1].plot(times, values, ".", color="0.15", markersize=4)
+    axes[0].legend(fontsize="small")
+    axes[-1].set(xlabel="time", ylabel="data and predictions")
+    return axes
 
 
 @result.register(LeaveOneOut)

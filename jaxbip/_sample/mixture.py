@@ -27,6 +27,8 @@ _MODE_BONUS = 0.1  # a share for the modes to split evenly, as another posterior
 _BONUS_SHARE = 1e-6  # a mode with less mass gets only the smaller bonus
 _SMALL_MODE_BONUS = 0.02  # enough that such a mode is still visited
 _MOST_COMPONENTS = 64  # each adds to the cost of every point
+_MOST_FOR_DRAWS = 8  # components; a few hundred draws cannot shape more
+_OUTLYING = 20  # a new component starts where one draw in so many is fitted worse
 _POINTS_PER_PARAMETER = 8  # with fewer, a fit would follow the noise of its points
 _EFFECTIVE_PER_CENTRE = 20  # points for each coordinate of a centre, to which weights are tempered
 _MOST_EFFECTIVE = 1 / 8  # of the points; to ask for more would flatten the weights needlessly
@@ -60,6 +62,23 @@ class Mixture:
         if isinstance(found.modes[0].spread, DenseRoot):
             root = DenseRoot(root.as_matrix())
         return cls(np.ones(1), np.median(found.candidates, axis=0)[None], (root,))
+
+    @classmethod
+    def of_draws(cls, points: np.ndarray, effective: float) -> "Mixture":
+        """Fit as many components as Schwarz's criterion allows for so many `effective` draws."""
+        size, even = points.shape[1], np.zeros(len(points))
+        root = DenseRoot(np.diag(np.maximum(points.std(axis=0), _TINY)))
+        trial, best = cls(np.ones(1), points.mean(axis=0)[None], (root,)), None
+        penalty = (size * (size + 3) / 2 + 1) * math.log(effective) / (2 * effective)
+        while True:
+            for _ in range(_STEPS):
+                trial = trial.refitted(points, even)
+            logs = trial.gaussians.log_density(points)
+            score, count = logs.mean() - penalty * len(trial.shares), len(trial.shares)
+            if best is not None and (score <= best[0] or count > _MOST_FOR_DRAWS):
+                return best[1]
+            best, poorly_fitted = (score, trial), np.argsort(logs)[len(logs) // _OUTLYING]
+            trial = trial.blended(trial.moved_to(points[None, poorly_fitted]), 1 / (count + 1))
 
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         """Return the components of both, with this `share` for those of `other`."""
@@ -103,18 +122,41 @@ class Mixture:
         local[tail] *= np.sqrt(_TAIL_FREEDOM / (2 * gamma))[:, None]
         return self.gaussians.from_labelled(labels, local)
 
+    def rotated(
+        self, points: np.ndarray, angles: np.ndarray, generator: np.random.Generator
+    ) -> np.ndarray:
+        """Move each point by a step that is reversible for this mixture, which must be dense.
+
+        A Student-t is a mixture of Gaussians too. One of them all is drawn given the point, and
+        the step is pCN's for that Gaussian. At a right angle the result is an independent draw.
+        """
+        count, size = points.shape
+        squares, anew = self.gaussians.squared_distances(points), angles >= math.pi / 2
+        shares = np.outer([1 - _TAIL_SHARE, _TAIL_SHARE], self.shares).reshape(-1, 1)
+        terms = np.where(anew, np.log(shares), np.vstack(self._parts(squares)))
+        tail, labels = np.divmod(
+            np.argmax(terms + generator.gumbel(size=terms.shape), axis=0), len(self.shares)
+        )
+        seen = _TAIL_FREEDOM + np.where(anew, 0, squares[labels, np.arange(count)])
+        variances = seen / generator.chisquare(_TAIL_FREEDOM + size * ~anew)
+        noise = np.where(tail, np.sqrt(variances), 1) * np.sin(angles)
+        fresh = self.gaussians.from_labelled(
+            labels, noise[:, None] * generator.standard_normal(points.shape)
+        )
+        return fresh + np.where(anew, 0, np.cos(angles))[:, None] * (points - self.means[labels])
+
     def log_density(self, points: np.ndarray) -> np.ndarray:
         parts = np.array_split(points, 1 + len(points) * len(self.shares) // _CACHED_ENTRIES)
         return np.concatenate([self._log_density(part) for part in parts])
 
     def _log_density(self, points: np.ndarray) -> np.ndarray:
-        squares, size = self.gaussians.squared_distances(points), self.dimension
-        constant = math.log(1 - _TAIL_SHARE) - size * math.log(2 * math.pi) / 2
-        gaussian, tail = (
-            self.gaussians.log_heights(1) + constant - squares / 2,
-            self._tails(squares),
-        )
+        gaussian, tail = self._parts(self.gaussians.squared_distances(points))
         return log_sum(np.vstack([np.maximum(gaussian, tail + math.log(_TINY)), tail]), axis=0)
+
+    def _parts(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log densities of each component's two parts, given the squared distances."""
+        constant = math.log(1 - _TAIL_SHARE) - self.dimension * math.log(2 * math.pi) / 2
+        return self.gaussians.log_heights(1) + constant - squares / 2, self._tails(squares)
 
     def _tails(self, squares: np.ndarray) -> np.ndarray:
         """The log density of each component's Student-t part, given the squared distances."""

@@ -1,0 +1,1 @@
+"""Random dynamics that are observed at some times: Markov models and SDEs."""
