@@ -28,6 +28,7 @@ BENCHMARKS = {
     "designs": "simulators.designs",
     "delayed-acceptance": "simulators.delayed_acceptance",
     "pseudo-marginal": "pseudo_marginal.pseudo_marginal",
+    "particle-mcmc": "particle_mcmc.particle_mcmc",
     "darcy-posterior": "field_sampling.darcy_posterior",
     "aristoff-bangerth": "field_sampling.aristoff_bangerth",
     "amplitude": "hierarchy.amplitude",

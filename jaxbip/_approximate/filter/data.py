@@ -14,6 +14,8 @@ from ..._core.module import Module, replaced
 from ..._problem.distribution_noise import DistributionObservations, NoiseFunction
 from ..._problem.gaussian_noise import GaussianNoise, GaussianObservations, Whitening
 
+_PROBED_ROWS = 8  # each costs as much as all the data
+
 
 class TimedData(Module):
     """Data with a row for each time, whose noise is independent between times."""
@@ -66,16 +68,43 @@ class _ByMask(TimedData):
     """Noise whose law changes with the time, so that all rows are evaluated and one is kept."""
 
     def log_density(self, prepared: PyTree, row: jax.Array, prediction: jax.Array) -> jax.Array:
-        whole, shape = self.whole, self.whole.prediction_shape
-        own = jnp.zeros_like(whole.observed).at[row].set(whole.observed[row])
-        repeated = jnp.broadcast_to(prediction, (shape[0], *prediction.shape)).reshape(shape)
-        return jnp.where(own.any(), -replaced(whole, observed=own).misfit(repeated, prepared), 0)
+        repeated = jnp.broadcast_to(prediction, (len(self.whole.values), *prediction.shape))
+        return _one_row_of(self.whole, row, repeated, prepared)
+
+
+def _one_row_of(whole: PyTree, row: jax.Array, predictions: jax.Array, u: PyTree) -> jax.Array:
+    own = jnp.zeros_like(whole.observed).at[row].set(whole.observed[row])
+    misfit = replaced(whole, observed=own).misfit(predictions.reshape(whole.prediction_shape), u)
+    return jnp.where(own.any(), -misfit, 0)
+
+
+def _is_refuted(timed: TimedData, u: PyTree) -> bool:
+    """Say whether made-up predictions show that it is not the density of the whole data."""
+    whole, generator = timed.whole, np.random.default_rng(0)
+    rows = np.flatnonzero(np.reshape(whole.observed, (len(whole.values), -1)).any(axis=1))
+    predictions = generator.uniform(0.1, 0.9, whole.prediction_shape)  # fit for rates and chances
+    both = _alone_and_within(timed, generator.permutation(rows)[:_PROBED_ROWS], predictions, u)
+    return not np.allclose(*both, equal_nan=True)
+
+
+@jax.jit
+def _alone_and_within(
+    timed: TimedData, rows: jax.Array, predictions: jax.Array, u: PyTree
+) -> PyTree:
+    def both(row: jax.Array) -> PyTree:
+        within = _one_row_of(timed.whole, row, predictions, u)
+        return timed.log_density(u, row, predictions[row]), within
+
+    return jax.vmap(both)(rows)
 
 
 def timed_data(
     data: object, noise: GaussianNoise | NoiseFunction, shape: Shape, u: PyTree
 ) -> TimedData:
-    """Join the data and their noise, for predictions of this shape at all the times."""
+    """Join the data and their noise, for predictions of this shape at all the times.
+
+    `u` is a concrete value, at which the noise function is tried.
+    """
     values = as_floats(data, "data")
     prediction, one = (jax.ShapeDtypeStruct(s, float) for s in (shape, (1, *shape[1:])))
     if isinstance(noise, GaussianNoise):
@@ -88,9 +117,13 @@ def timed_data(
         )
     try:
         missing = np.full((1, *whole.values.shape[1:]), np.nan)
-        return _ByRow(whole, DistributionObservations(missing, whole.noise, one, u))
+        forms = [_ByRow(whole, DistributionObservations(missing, whole.noise, one, u))]
     except (TypeError, ValueError):  # it has parameters for each time
-        return _ByMask(whole)
+        forms = []
+    for form in (*forms, _ByMask(whole)):
+        if not _is_refuted(form, u):
+            return form
+    raise ValueError("noise mixes the predictions of several times; a datum may use only its own")
 
 
 def _is_by_time(noise: Function, prediction: jax.ShapeDtypeStruct, u: PyTree) -> bool:

@@ -72,18 +72,16 @@ def particle_filter(
     if not isinstance(model, StochasticModel):
         raise ValueError(f"model must be a jb.SDE or a jb.MarkovModel, got {type(model).__name__}")
     exact = intractable_problem(prior)
-    u, schedule, order = exact.prior.template, model.schedule(steps), on_device(model.order)
-    model = model.frozen(u)
-    state = model.state_type
-    row = jax.eval_shape(model.observation, state, order[0], u)
+    u = exact.prior.to_u_compiled(np.zeros(exact.prior.dimension))
+    if is_tracing(u, model, data):
+        raise ValueError("particle_filter cannot run under jit, vmap or grad; its result can")
+    schedule, order, model = model.schedule(steps), on_device(model.order), model.frozen(u)
+    row = jax.eval_shape(model.observation, model.state_type, order[0], u)
     if not isinstance(row, jax.ShapeDtypeStruct):
         raise ValueError("a model with a pytree state needs observe=..., which returns one array")
+    model.observation.check_own_time(model.state_type, u)
     timed = timed_data(data, noise, (len(order), *row.shape), u)
     law = BootstrapFilter(model, schedule, timed, order, 1)
     law = law.with_particles(as_count(particles, "particles"))
     jax.eval_shape(law.log_estimate, u, as_key(0))
-    if not is_tracing(model):
-        model.observation.check_own_time(
-            state, exact.prior.to_u_compiled(np.zeros(exact.prior.dimension))
-        )
     return assembled(ParticleFilter, {"exact": exact, "law": law})

@@ -148,11 +148,12 @@ def _platen(
     signs: jax.Array | float,
 ) -> jax.Array:
     """Take one step. Random `signs` under the diagonal stand for the Levy areas."""
+    own = np.eye(len(dw), dtype=bool)
 
     def matrix(t: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(own, value, 0) if (value := b(t, y)).ndim == 1 else value
 
-    slope, here, root, own = a(t, y), matrix(t, y), jnp.sqrt(h), np.eye(len(dw), dtype=bool)
+    slope, here, root = a(t, y), matrix(t, y), jnp.sqrt(h)
     lower = signs * np.tri(len(dw), k=-1)
     products = dw[:, None] * dw + h * (lower - lower.T - own)
     ahead, noise = y + h * slope, _times(here, dw)
