@@ -30,7 +30,7 @@ _systematic = jax.jit(jax.vmap(systematic, (None, 0)))
 @given(st.lists(st.floats(0, 1) | st.just(0.0), min_size=7, max_size=7))
 def test_resampling_gives_each_particle_its_share_of_copies(weights):
     weights = np.array([*weights[:3], 1, *weights[3:]])
-    chosen = np.asarray(_systematic(weights, (np.arange(200) + 0.5) / 200))
+    chosen = np.asarray(_systematic(np.cumsum(weights), (np.arange(200) + 0.5) / 200))
     copies, due = (chosen[..., None] == np.arange(8)).sum(axis=1), 8 * weights / weights.sum()
     assert np.all(np.abs(copies - due) < 1 + 1e-9)
     assert np.allclose(copies.mean(axis=0), due, atol=2 / 200)

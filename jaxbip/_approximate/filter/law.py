@@ -13,6 +13,7 @@ from ..._core.randomness import folded_in, unrolled
 from ..._forward.stochastic.model import Schedule, StochasticModel, unpacked
 from ..._problem.estimator import Estimator
 from ..._problem.likelihood import Likelihood
+from ..._runtime.arrays import row_sums
 from ..._runtime.devices import on_cpu
 from ..._runtime.resources import require_memory
 from .data import TimedData
@@ -65,6 +66,7 @@ class BootstrapFilter(Estimator):
         start_key, move_key, draw_key = (folded_in(key, i) for i in range(3))
         uniforms = jax.random.uniform(unrolled(draw_key), self.order.shape)
         like, everyone = model.state_type, jnp.arange(count, dtype=jnp.int32)
+        even = jnp.full(count, -math.log(count))
 
         def step(carry: PyTree, k: jax.Array) -> PyTree:
             particles, log_weights, total, parents = carry
@@ -76,37 +78,38 @@ class BootstrapFilter(Estimator):
 
             log_weights += jax.vmap(log_density)(particles)
             log_weights = jnp.where(log_weights < jnp.inf, log_weights, -jnp.inf)
-            weights = jnp.exp(log_weights - (peak := log_weights.max()))
-            mass, squares = jax.lax.reduce(
-                (weights, weights**2), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,)
-            )
+            weights = jax.lax.optimization_barrier(jnp.exp(log_weights))  # a sum is not vectorised
+            mass, squares = row_sums(weights, weights**2)
 
             def resampled() -> PyTree:
-                chosen = systematic(weights, uniforms[k])
-                kept = [x.at[chosen].get(mode="promise_in_bounds") for x in particles]
-                gain = peak + jnp.log(mass / count)
-                return kept, jnp.zeros(count), total + gain, chosen if keep else None
+                peak = jnp.maximum(log_weights.max(), jnp.finfo(log_weights.dtype).min)
+                sums = jnp.cumsum(jnp.exp(log_weights - peak))
+                chosen = systematic(sums, uniforms[k])
+                kept = [x.at[chosen].get(mode="clip") for x in particles]
+                return kept, even, total + peak + jnp.log(sums[-1]), chosen if keep else None
 
             def unchanged() -> PyTree:
-                return particles, log_weights, total, everyone if keep else None
+                gain = jnp.log(mass)
+                return particles, log_weights - gain, total + gain, everyone if keep else None
 
-            # If all have died, the weights are NaN, and they stay dead.
-            is_due = mass**2 < _FEWEST_EFFECTIVE * count * squares
+            # Weights that underflow or overflow fail this test too, so it needs no maximum.
+            is_even = mass**2 - _FEWEST_EFFECTIVE * count * squares > 0
+            is_even &= (squares > 0) & (mass**2 < jnp.inf)
             generation = Generation(particles, log_weights, parents) if keep else None
-            return jax.lax.cond(is_due, resampled, unchanged), generation
+            return jax.lax.cond(is_even, unchanged, resampled), generation
 
-        particles = model.started(start_key, u, count)
-        start = particles, jnp.zeros(count), jnp.zeros(()), everyone if keep else None
-        (_, log_weights, total, _), kept = jax.lax.scan(step, start, jnp.arange(len(self.order)))
-        return total + jax.nn.logsumexp(log_weights) - math.log(count), kept
+        start = model.started(start_key, u, count), even, jnp.zeros(()), everyone if keep else None
+        (_, _, total, _), kept = jax.lax.scan(step, start, jnp.arange(len(self.order)))
+        return total, kept
 
 
-def systematic(weights: jax.Array, uniform: jax.Array) -> jax.Array:
+def systematic(sums: jax.Array, uniform: jax.Array) -> jax.Array:
     """Return the particles under the equally spaced points (j + 1 - `uniform`) / n of the weights.
 
-    Each has n times its share of copies, rounded up or down, and that many on average.
+    `sums` are the running sums of the weights. Each particle has n times its share of copies,
+    rounded up or down, and that many on average.
     """
-    count, sums = len(weights), jnp.cumsum(weights)
+    count = len(sums)
     ends = jnp.floor(sums / sums[-1] * count + uniform).astype(jnp.int32)
     # Place j belongs to the first particle whose copies end after it.
     return jnp.cumsum(jnp.zeros(count, jnp.int32).at[ends[:-1]].add(1, mode="drop"))

@@ -39,12 +39,14 @@ class Schedule(Module):
         start, length: of each move.
         bounds: the moves from `bounds[k]` up to `bounds[k + 1]` lead to the k-th observation.
         halvings: how often a move is halved to give the steps of an SDE.
+        is_regular: whether one move leads to each observation, which spares a loop.
     """
 
     start: jax.Array
     length: jax.Array
     bounds: jax.Array
     halvings: int = eqx.field(static=True)
+    is_regular: bool = eqx.field(static=True)
 
     def __init__(self, nodes: np.ndarray, counts: np.ndarray, halvings: int = 0):
         """Divide the interval between each two `nodes` into so many equal moves."""
@@ -54,6 +56,7 @@ class Schedule(Module):
         start = nodes[interval] + (np.arange(len(interval)) - bounds[interval]) * lengths[interval]
         self.start, self.length = on_device(start), on_device(lengths[interval])
         self.bounds, self.halvings = on_device(bounds.astype(np.int32)), halvings
+        self.is_regular = bool(np.all(counts == 1))
 
 
 class StochasticModel(Module):
@@ -143,6 +146,8 @@ class StochasticModel(Module):
         def move(number: jax.Array, particles: PyTree) -> PyTree:
             return self.moved(folded_in(key, number), schedule, number, particles, u)
 
+        if schedule.is_regular:
+            return move(k, particles)
         return jax.lax.fori_loop(schedule.bounds[k], schedule.bounds[k + 1], move, particles)
 
     def simulate(
