@@ -39,11 +39,16 @@ def fingerprint(*programs: Program | str) -> Fingerprint:
     return _Reader({}).read(programs)
 
 
+def digest_without_literals(program: Program) -> bytes:
+    """An exact digest, but for the values of the literals that stand outside nested programs."""
+    return _Reader({}, reads_literals=False).read(program).exact()
+
+
 class _Reader:
     """Lists what defines one program. `seen` holds the nested programs that were read, by `id`."""
 
-    def __init__(self, seen: dict[int, Fingerprint]):
-        self.seen = seen
+    def __init__(self, seen: dict[int, Fingerprint], reads_literals: bool = True):
+        self.seen, self.reads_literals = seen, reads_literals
         self.words: list[object] = []
         self.numbers: list[np.ndarray] = []
         self.callbacks: list[Callable[..., Any]] = []
@@ -64,7 +69,9 @@ class _Reader:
         self.words += [(kind.shape, str(kind.dtype)) for kind in map(compat.kind_of, inputs)]
 
         def use(atom: Any) -> None:
-            if isinstance(atom, compat.Literal):
+            if isinstance(atom, compat.Literal) and not self.reads_literals:
+                self.words.append((compat.kind_of(atom).shape, str(compat.kind_of(atom).dtype)))
+            elif isinstance(atom, compat.Literal):
                 self._array(atom.val)
             elif atom in constants:
                 self._array(constants[atom])

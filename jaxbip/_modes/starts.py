@@ -15,7 +15,7 @@ import numpy as np
 from scipy import spatial
 from scipy.stats import qmc
 
-from .._core.inputs import Array, KeyLike, host_generator
+from .._core.inputs import Array, KeyLike, PyTree, host_generator
 from .._core.policy import (
     FEWEST_ROWS_FOR_PILOT_SEARCH,
     MOST_DATA_FOR_FULL_SEARCH,
@@ -26,6 +26,7 @@ from .._core.policy import (
 from .._forward.rows import RowModel, on_rows
 from .._priors.product import ProductPrior, white_point
 from .._problem.forward import AdaptiveModel, OutOfSteps
+from .._problem.likelihood import Likelihood
 from .._problem.problem import InverseProblem, white_potential
 from .._problem.reduced import RowWeights
 from .._runtime.programs import profile_of, with_options
@@ -278,10 +279,21 @@ def may_raise(problem: InverseProblem) -> bool:
 
     diffrax does so when it runs out of steps. Such a model is kept within the prior's draws.
     """
-    runs_a_box = problem.traits.expensive and bool(problem.simulators)
-    if isinstance(problem.forward, AdaptiveModel) or runs_a_box:
-        return False  # these turn their errors into failed evaluations
-    return profile_of(white_potential, problem, np.zeros(problem.prior.dimension)).calls_back
+    # Black boxes and adaptive solvers turn their errors into failed evaluations.
+    if problem.traits.expensive and problem.simulators:
+        return False
+    potential = _without_solvers if isinstance(problem.forward, AdaptiveModel) else white_potential
+    return profile_of(potential, problem, np.zeros(problem.prior.dimension)).calls_back
+
+
+def _without_solvers(problem: InverseProblem, w: Array) -> PyTree:
+    """The potentials of those parts of a problem that have no adaptive solver."""
+
+    def potential(part: Likelihood, u: PyTree, _: object) -> Array | None:
+        is_adaptive = isinstance(getattr(part, "forward", None), AdaptiveModel)
+        return None if is_adaptive else part.potential(u)
+
+    return problem.likelihood.over_parts(potential, problem.prior.to_u(w))
 
 
 def tail_design(draws: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._core.inputs import KeyLike, host_generator
 from .._core.policy import MOST_UNKNOWNS_FOR_BFGS
-from .._problem.forward import AdaptiveModel, FrozenGrid
+from .._problem.forward import AdaptiveModel
 from .._problem.problem import InverseProblem
 from .._runtime.workers import meanwhile
 from .descent import Objective
@@ -58,5 +58,5 @@ def multistart(
             found.objective = dataclasses.replace(found.objective, problem=problem, stand_in=frozen)
             return found
         finer = accurate_grid(exact, points, _ERROR / 4)  # it bounds the spread, not the offset
-        grid = finer and FrozenGrid(grid.method, np.union1d(grid.nodes, finer.nodes).tolist())
+        grid = finer and forward.merged_grid(grid, finer)
     return Multistart(problem, key, starts, **options)

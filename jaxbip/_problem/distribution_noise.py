@@ -39,7 +39,7 @@ NoiseFunction = Callable[[jax.Array, PyTree], dist.Distribution]  # of the predi
 class DistributionObservations(Observations):
     """Phi = -log p(y), where p is the NumPyro distribution `noise(prediction, u)`."""
 
-    noise: Function
+    noise: Function | None  # None where several data sets share this one's programs
     score: Function
     sampler: Function
     slack: jax.Array
@@ -76,7 +76,7 @@ class DistributionObservations(Observations):
         return self.score(self.values, self.observed, self.slack, prediction, u)
 
     def check_noise(self, prediction: jax.Array, u: PyTree) -> None:
-        if np.isfinite(np.asarray(prediction)).all():
+        if self.noise is not None and np.isfinite(np.asarray(prediction)).all():
             check_density(_law(self.noise, prediction, u), "noise")
 
     def draw(self, key: jax.Array, prediction: jax.Array, u: PyTree) -> jax.Array:

@@ -145,9 +145,14 @@ class AdaptiveModel(ForwardModel):
         """Choose steps that meet a relative tolerance at all these values of u, if it can."""
         return None
 
+    def merged_grid(self, grid: FrozenGrid, other: FrozenGrid) -> FrozenGrid:
+        """Return the first grid with the nodes of both."""
+        return FrozenGrid(grid.method, np.union1d(grid.nodes, other.nodes).tolist())
+
     def on_frozen_grid(self, grid: FrozenGrid | None, u: PyTree) -> GridModel | None:
         """Return the model on that grid, for gradients in batches, or None if it can have none.
 
+        The grid comes from `grid_for`, and may have passed through JSON, which makes tuples lists.
         Without a grid, the result only stands in for a typical one, to compile a program early.
         """
         return None

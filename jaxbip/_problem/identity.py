@@ -110,13 +110,16 @@ def _log_prior(problem: Any, w: jax.Array) -> jax.Array:
     return leading + exact.prior.white_log_density(z)
 
 
-def _potential(problem: Any, w: jax.Array) -> jax.Array:
+def _potential(problem: Any, w: jax.Array) -> Any:
     _, exact, z = _conditional(problem, w)
-    if not isinstance(exact.forward, ExternalModel):
-        return white_potential(exact, z)
-    # A made-up prediction shows the noise model at no cost in runs.
-    prediction = 1 + w[0] ** 2 + np.zeros(exact.likelihood.observations.prediction_shape)
-    return exact.likelihood.score(prediction, exact.prior.to_u(z))
+
+    def of_a_part(part: Any, u: PyTree, _: object) -> jax.Array:
+        if not isinstance(getattr(part, "forward", None), ExternalModel):
+            return part.potential(u)
+        # A made-up prediction shows the noise model at no cost in runs.
+        return part.score(1 + w[0] ** 2 + np.zeros(part.observations.prediction_shape), u)
+
+    return sum(jax.tree.leaves(exact.likelihood.over_parts(of_a_part, exact.prior.to_u(z))))
 
 
 def _whole_prior(problem: Any, w: jax.Array) -> PyTree:

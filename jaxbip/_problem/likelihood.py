@@ -19,6 +19,7 @@ from .._core.functions import Function, frozen_method
 from .._core.inputs import PyTree, as_number, as_pairs, on_device, squeezed, tree_size
 from .._core.module import overrides, replaced
 from .._core.traits import HasTraits, Traits
+from .._priors.product import ProductPrior
 from .forward import (
     ForwardModel,
     Solution,
@@ -81,6 +82,22 @@ class Likelihood(HasTraits):
     def check_noise(self, u: PyTree) -> None:
         """Raise `ValueError` if the noise is why Phi is infinite at this concrete u."""
 
+    def check_single(self, purpose: str) -> None:
+        """Raise `ValueError` if it is that of several experiments, which `purpose` cannot take."""
+
+    def over_parts(self, function: Callable[..., PyTree], u: PyTree) -> PyTree:
+        """Return `function(self, u, None)`.
+
+        A product of likelihoods returns a tuple instead, of `function(part, its u, its number)`.
+        """
+        return function(self, u, None)
+
+    def with_costly_parts(
+        self, change: Callable[["Likelihood", ProductPrior], "Likelihood"], prior: ProductPrior
+    ) -> "Likelihood":
+        """Return `change(self, prior)`. A product changes each part that may be expensive."""
+        return change(self, prior)
+
     @property
     def size(self) -> int:
         """The number of data, as a measure of cost."""
@@ -88,7 +105,7 @@ class Likelihood(HasTraits):
 
     @property
     def landmarks(self) -> tuple[PyTree, ...]:
-        """Values of u near modes that a search might miss."""
+        """Values of u near modes that a search might miss. A dict may leave out names."""
         return ()
 
     @property

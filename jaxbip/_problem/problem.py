@@ -96,7 +96,7 @@ class InverseProblem(Module):
     @property
     def traits(self) -> Traits:
         """What the likelihood can do. Without a gradient it counts as expensive too."""
-        return remembered(self, "traits", lambda: _traits(self))
+        return remembered(self, "traits", lambda: _traits(self.likelihood, self.prior))
 
     @property
     def simulators(self) -> list[Any]:
@@ -174,26 +174,21 @@ class InverseProblem(Module):
             raise ValueError(f"modes are of another unknown than the problem's: {error}") from None
         copy = replaced(self, near=near)
         if not is_traced(copy):
-            check_inside(self.prior, _rows(near), "modes")
+            check_inside(self.prior, rows_of(near), "modes")
             give_search(copy, search_of(modes, self))
         return copy
 
     @property
     def landmarks(self) -> list[PyTree]:
         """Values of u that a search starts from: the given modes, and the likelihood's own."""
-        return [*_rows(self.near), *self.likelihood.landmarks]
+        return [*rows_of(self.near), *(completed(self.prior, u) for u in self.likelihood.landmarks)]
 
     def with_gradient(self) -> Self:
         """Return the problem with finite differences for the derivatives that a search lacks."""
-        traits, likelihood = self.traits, self.likelihood
-        if isinstance(self.forward, ExternalModel):
-            return self.with_forward(self.forward.with_derivative(self.prior))
-        if not traits.expensive or isinstance(likelihood, DifferencedLikelihood):
+        if not self.traits.expensive:
             return self
-        # Without outputs a search needs second derivatives, which host code does not give.
-        if traits.gradient and (traits.traceable or has_outputs(likelihood, self.prior.template)):
-            return self
-        return self.with_likelihood(DifferencedLikelihood(likelihood, prior_scales(self.prior)))
+        likelihood = self.likelihood.with_costly_parts(_with_gradient, self.prior)
+        return self if likelihood is self.likelihood else self.with_likelihood(likelihood)
 
     def with_likelihood(self, likelihood: Likelihood) -> Self:
         """Return the problem with another likelihood, which must be frozen already."""
@@ -244,13 +239,25 @@ def _data_likelihood(
     return DataLikelihood(forward, DistributionObservations(data, noise, prediction, u))
 
 
-def _traits(problem: InverseProblem) -> Traits:
-    traits, u = problem.likelihood.traits, problem.prior.template
+def _with_gradient(likelihood: Likelihood, prior: ProductPrior) -> Likelihood:
+    if isinstance(forward := getattr(likelihood, "forward", None), ExternalModel):
+        return likelihood.with_forward(forward.with_derivative(prior))
+    traits = _traits(likelihood, prior)
+    if not traits.expensive or isinstance(likelihood, DifferencedLikelihood):
+        return likelihood
+    # Without outputs a search needs second derivatives, which host code does not give.
+    if traits.gradient and (traits.traceable or has_outputs(likelihood, prior.template)):
+        return likelihood
+    return DifferencedLikelihood(likelihood, prior_scales(prior))
+
+
+def _traits(likelihood: Likelihood, prior: ProductPrior) -> Traits:
+    traits, forward = likelihood.traits, getattr(likelihood, "forward", None)
     if traits.gradient:
         return traits
     # A part without a derivative does no harm if u never reaches it, as with a forcing term.
-    if not isinstance(problem.forward, ExternalModel) and is_differentiable(
-        problem.likelihood.potential, u
+    if not isinstance(forward, ExternalModel) and is_differentiable(
+        likelihood.potential, prior.template
     ):
         return dataclasses.replace(traits, gradient=True)
     return dataclasses.replace(traits, expensive=True)  # each difference costs many runs
@@ -270,7 +277,22 @@ def check_inside(prior: ProductPrior, points: list[PyTree], name: str) -> None:
         raise ValueError(f"{name} must lie inside the support of the prior")
 
 
-def _rows(points: PyTree) -> list[PyTree]:
+def completed(prior: ProductPrior, u: PyTree) -> PyTree:
+    """Return a value of the unknown. Names that a dict leaves out take the prior's centre."""
+    if not isinstance(u, dict):
+        return u
+    if not isinstance(prior.blocks, dict):
+        return u["u"]
+    return u if len(u) == len(prior.blocks) else _centre(prior) | u
+
+
+@jax.jit
+def _centre(prior: ProductPrior) -> PyTree:
+    return prior.to_u(jnp.zeros(prior.dimension))
+
+
+def rows_of(points: PyTree) -> list[PyTree]:
+    """Return the values along the first axis of `points`, and none if it is None."""
     leaves, structure = jax.tree.flatten(points)
     on_host = leaves if is_traced(points) else map(np.asarray, leaves)
     return [jax.tree.unflatten(structure, row) for row in zip(*on_host)]

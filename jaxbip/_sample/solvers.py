@@ -74,7 +74,7 @@ def with_cheapest_solver(
         choose: Callable[[], FrozenGrid | None] = functools.partial(posterior_grid, found, problem)
         for number in range(1, 1 + _MOST_GRIDS):
             grid = checkpoint.remembered(f"grid-{number}", choose)
-            if grid is None or (frozen := on_grid(problem, FrozenGrid(*grid))) is None:
+            if grid is None or (frozen := on_grid(problem, grid)) is None:
                 break
             if (ran := run(Solver(frozen, f"grid-{number}-{attempt_label(problem)}"))) is None:
                 break

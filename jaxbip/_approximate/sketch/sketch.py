@@ -65,6 +65,7 @@ def sketch(
             and without `deflate` any distance is accepted.
     """
     check_problem(problem)
+    problem.likelihood.check_single("sketch")
     size = as_count(size, "size")
     max_rank = None if max_rank is None else as_count(max_rank, "max_rank", minimum=0)
     if not isinstance(deflate, bool | np.bool_):

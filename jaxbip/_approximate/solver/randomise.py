@@ -90,6 +90,7 @@ def randomise_solver(
         bias: the mean of xi_k in units of its sd. Both rates fall to min(q, p - 1/2).
     """
     check_problem(problem)
+    problem.likelihood.check_single("randomise_solver")
     ode = problem.forward
     if not isinstance(ode, ODE):
         raise ValueError(
