@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,12 +27,11 @@ class ProductLaw(Law):
 
     Attributes:
         laws: the `stacked` laws of each stack of the exact likelihood; None if it is not random.
-        places, names: those of each stack.
+        layouts: those stacks without their likelihoods, for their places and names.
     """
 
     laws: tuple[Any, ...]
-    places: tuple[tuple[int, ...], ...] = eqx.field(static=True)
-    names: tuple[tuple[tuple[str, ...], ...], ...] = eqx.field(static=True)
+    layouts: tuple[Stack, ...]
 
     def realise(self, exact: Likelihood, key: jax.Array, sign: jax.Array | int) -> PyTree:
         def of_a_part(own: Likelihood, law: Law, number: ArrayLike) -> PyTree:
@@ -83,9 +81,9 @@ class ProductLaw(Law):
 
     def from_normals(self, exact: Likelihood, normals: jax.Array) -> Likelihood:
         rows, start = [], 0
-        for law, places in zip(self.laws, self.places):
-            size = 0 if law is None else len(places) * shapes_of_a_row(law).normals
-            rows.append(normals[start : (start := start + size)].reshape(len(places), -1))
+        for law, layout in zip(self.laws, self.layouts):
+            size = 0 if law is None else layout.count * shapes_of_a_row(law).normals
+            rows.append(normals[start : (start := start + size)].reshape(layout.count, -1))
         return self._given(self._patient(exact), lambda own, law, x: law.from_normals(own, x), rows)
 
     def constant(self, exact: Likelihood) -> ArrayLike:
@@ -139,11 +137,11 @@ class ProductLaw(Law):
 
     @property
     def landmarks(self) -> tuple[PyTree, ...]:
-        return landmarks_of(self.laws, self.names)
+        return landmarks_of(self.layouts, self.laws)
 
     @property
     def _random(self) -> list[tuple[Any, tuple[int, ...]]]:
-        return [(law, places) for law, places in zip(self.laws, self.places) if law is not None]
+        return [(law, x.places) for law, x in zip(self.laws, self.layouts) if law is not None]
 
     @property
     def _typical(self) -> list[tuple[Law, int]]:
@@ -179,13 +177,13 @@ class ProductLaw(Law):
         products = [self, *(other for other in others if isinstance(other, ProductLaw))]
         theirs = [(row(law, 0), set(places)) for x in products for law, places in x._random]
 
-        def arranged(law: Law | None, places: tuple[int, ...]) -> Law | None:
+        def arranged(law: Law | None, layout: Stack) -> Law | None:
             if law is None:
                 return None
-            peers = [peer for peer, own in theirs if not own.isdisjoint(places)]
-            return stacked([arrange(row(law, i), peers) for i in range(len(places))])
+            peers = [peer for peer, own in theirs if not own.isdisjoint(layout.places)]
+            return stacked([arrange(row(law, i), peers) for i in range(layout.count)])
 
-        return replaced(self, laws=tuple(map(arranged, self.laws, self.places)))
+        return replaced(self, laws=tuple(map(arranged, self.laws, self.layouts)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return assembled, (ProductLaw, vars(self) | {"laws": Pickled(self.laws)})
@@ -193,7 +191,7 @@ class ProductLaw(Law):
 
 def product_law(stacks: Sequence[Stack], laws: Sequence[Law | None]) -> ProductLaw:
     """Return the product of the `stacked` laws of these stacks."""
-    return ProductLaw(tuple(laws), tuple(x.places for x in stacks), tuple(x.names for x in stacks))
+    return ProductLaw(tuple(laws), tuple(replaced(stack, likelihood=None) for stack in stacks))
 
 
 def _stacks(exact: Any) -> tuple[Stack, ...]:

@@ -101,16 +101,16 @@ class CombinedLikelihood(Likelihood):
 
     @property
     def landmarks(self) -> tuple[PyTree, ...]:
-        return landmarks_of(*zip(*((stack.likelihood, stack.names) for stack in self.stacks)))
+        return landmarks_of(self.stacks, [stack.likelihood for stack in self.stacks])
 
 
-def landmarks_of(owners: Sequence[Any], names: Sequence[Any]) -> tuple[PyTree, ...]:
+def landmarks_of(stacks: Sequence[Stack], owners: Sequence[Any]) -> tuple[PyTree, ...]:
     """Join the landmarks of each stack's `stacked` likelihoods or laws, which may be None."""
     found = [
-        [dict(zip(own, jax.tree.leaves(u))) for u in row(owner, i).landmarks]
-        for owner, of_a_stack in zip(owners, names)
-        if owner is not None
-        for i, own in enumerate(of_a_stack)
+        [stack.renamed(i, u) for u in row(owner, i).landmarks]
+        for stack, owner in zip(stacks, owners)
+        if owner is not None and row(owner, 0).landmarks
+        for i in range(stack.count)
     ]
     return tuple(joined_points(found))
 

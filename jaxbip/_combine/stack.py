@@ -13,7 +13,17 @@ from .._core.module import assembled, replaced
 from .._forward.ode.system import System
 from .._problem.likelihood import Likelihood
 from .forms import array_form, grouped
-from .rows import Pickled, Rows, Sealed, mapped, nodes_of, row, shapes_of_a_row, stacked, transformed
+from .rows import (
+    Pickled,
+    Rows,
+    Sealed,
+    mapped,
+    nodes_of,
+    row,
+    shapes_of_a_row,
+    stacked,
+    transformed,
+)
 
 
 class Stack(Sealed):
@@ -73,6 +83,11 @@ class Stack(Sealed):
             return values[0] if len(set(names)) == 1 else Rows(jnp.stack(values))
 
         return self._as_written([column(names) for names in zip(*self.names)])
+
+    def renamed(self, part: int, own: PyTree) -> dict[str, Any]:
+        """Return a part's value of its unknowns, under the names of the combined problem."""
+        names = dict(zip(self.written or ["u"], self.names[part]))
+        return {names[name]: value for name, value in _named(own).items()}
 
     def _as_written(self, values: list[Any]) -> PyTree:
         return values[0] if self.written is None else dict(zip(self.written, values))

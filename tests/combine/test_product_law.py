@@ -59,7 +59,9 @@ def marginal_posterior(size):
 def marginal_distance(size):
     p, q = marginal_posterior(size), marginal_posterior(np.inf)
     total = p.var() + q.var()
-    overlap = np.sqrt(2 * p.std() * q.std() / total) * np.exp(-((p.mean() - q.mean()) ** 2) / total / 4)
+    overlap = np.sqrt(2 * p.std() * q.std() / total) * np.exp(
+        -((p.mean() - q.mean()) ** 2) / total / 4
+    )
     return np.sqrt(1 - overlap)
 
 
