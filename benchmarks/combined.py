@@ -21,6 +21,7 @@ from .timing import in_fresh_process, print_table, seconds
 
 PRIOR, SD = {"gain": dist.LogNormal(0.0, 0.5), "rate": dist.LogNormal(0.0, 0.5)}, 0.1
 COUNTS = 2, 20, 200
+_MOST_SUMMED = {"closed form": 20, "ODE": 2}  # a longer Python sum compiles too slowly
 
 
 def experiments(count):
@@ -114,8 +115,7 @@ def combined():
     for model, name in (closed_form, "closed form"), (by_ode, "ODE"):
         for count in COUNTS:
             x = measured(compiling, "combine", model, count)
-            # A sum of 200 solvers takes minutes to compile.
-            skipped = model is by_ode and count > 20
+            skipped = count > _MOST_SUMMED[name]
             loop = "" if skipped else f"{measured(compiling, 'sum', model, count)['compiling']:.2f}"
             rows.append([f"{count} x {name}", f"{x['joining']:.2f}", f"{x['compiling']:.2f}", loop])
     print_table(["Parts", "`combine` (s)", "First gradient (s)", "That of a Python sum (s)"], rows)

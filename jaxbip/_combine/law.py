@@ -164,9 +164,13 @@ class ProductLaw(Law):
         )
 
     def _patient(self, exact: Likelihood) -> list[Stack]:
-        """No retry reaches inside a mean over realisations, so exact parts get their fallback."""
+        """No retry reaches inside a mean over realisations, so exact parts are ready without."""
+
+        def ready(model: Any) -> AdaptiveModel:
+            return (model.with_more_steps() if model.has_small_budget else model).with_fallback()
+
         return [
-            stack.with_forward(stack.forward.with_fallback())
+            stack.with_forward(ready(stack.forward))
             if law is None and isinstance(stack.forward, AdaptiveModel)
             else stack
             for stack, law in zip(_stacks(exact), self.laws)
@@ -174,7 +178,7 @@ class ProductLaw(Law):
 
     def _arranged(self, arrange: Callable[[Law, list[Law]], Law], others: Sequence[Law]) -> Self:
         """Arrange each part's law for those that the same parts have in `others`."""
-        products = [self, *(other for other in others if isinstance(other, ProductLaw))]
+        products = [other for other in (self, *others) if isinstance(other, ProductLaw)]
         theirs = [(row(law, 0), set(places)) for x in products for law, places in x._random]
 
         def arranged(law: Law | None, layout: Stack) -> Law | None:

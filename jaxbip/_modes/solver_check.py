@@ -3,10 +3,12 @@
 Error control sees only the times at which it evaluates, so it can step over a short pulse.
 """
 
+import jax
 import numpy as np
 
 from .._core.inputs import epsilon
 from .._problem.forward import AdaptiveModel
+from .._problem.problem import InverseProblem
 from .descent import Objective
 
 _STEPS = 8191, 10007, 12289  # primes, so that they share no nodes; within the default budget
@@ -20,11 +22,11 @@ _MARGIN = 3  # a gap counts if it is this many times an error that could explain
 def check_reference(objective: Objective, points: np.ndarray) -> None:
     """Raise if solutions with short steps agree about Phi at `points`, but not with the solver."""
     problem = objective.problem
-    if not isinstance(problem.forward, AdaptiveModel):
+    if not any(map(_is_solver, jax.tree.leaves(problem.likelihood, _is_solver))):
         return
     density = Objective(problem, objective.scale)
     adaptive = density.exact_energies(points)
-    tighter = density.with_tolerance(_TIGHTER).exact_energies(points)
+    tighter = density.of(_changed(problem, "with_tolerance", _TIGHTER)).exact_energies(points)
     usable = np.isfinite(adaptive) & np.isfinite(tighter)
     if not usable.any():
         return
@@ -33,7 +35,7 @@ def check_reference(objective: Objective, points: np.ndarray) -> None:
     allowed = _HARMLESS_GAP + _MARGIN * np.abs(adaptive - tighter) + relative * np.abs(adaptive)
     gaps = []
     for steps in _STEPS:
-        finer = problem.with_forward(problem.forward.with_fewest_steps(steps))
+        finer = _changed(problem, "with_fewest_steps", steps)
         gaps.append(density.of(finer).exact_energies(points) - adaptive)
         if np.all(np.abs(gaps[-1]) <= allowed):
             return
@@ -43,3 +45,16 @@ def check_reference(objective: Objective, points: np.ndarray) -> None:
             "that with short steps: it steps over something short, such as a narrow bump in "
             "time. Pass the times of those as breaks=..."
         )
+
+
+def _changed(problem: InverseProblem, method: str, setting: float) -> InverseProblem:
+    """Call a method of every adaptive solver, also of one within a mean over realisations."""
+
+    def change(node: object) -> object:
+        return getattr(node, method)(setting) if _is_solver(node) else node
+
+    return problem.with_likelihood(jax.tree.map(change, problem.likelihood, is_leaf=_is_solver))
+
+
+def _is_solver(node: object) -> bool:
+    return isinstance(node, AdaptiveModel)

@@ -11,6 +11,7 @@ import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import spatial
 from scipy.stats import qmc
@@ -286,7 +287,7 @@ def may_raise(problem: InverseProblem) -> bool:
     return profile_of(potential, problem, np.zeros(problem.prior.dimension)).calls_back
 
 
-def _without_solvers(problem: InverseProblem, w: Array) -> PyTree:
+def _without_solvers(problem: InverseProblem, w: jax.Array) -> PyTree:
     """The potentials of those parts of a problem that have no adaptive solver."""
 
     def potential(part: Likelihood, u: PyTree, _: object) -> Array | None:

@@ -123,6 +123,29 @@ def test_a_stiff_part_is_solved_beside_a_random_one():
     assert_mean(samples.draws["k"], expected, samples.ess["k"])
 
 
+@pytest.mark.slow
+def test_a_small_budget_is_raised_beside_a_random_part():
+    random = jb.combine(experiment(1.0, max_steps=2), vanishing())
+    np.testing.assert_allclose(random.potentials(0, {"k": [1.3]}, 1), misfit(1.3, 1), rtol=1e-7)
+
+
+def vanishing():
+    exact = jb.InverseProblem({"k": RATE}, potential=lambda u: 0.0)
+    return jb.RandomProblem(exact, potential=lambda u, key: 0.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", [vanishing, lambda: experiment(1.0)])
+def test_a_pulse_that_a_part_steps_over_is_noticed(other):
+    def bump(t, z, u):
+        return u["k"] * jnp.exp(-(((t - 40.254) / 0.003) ** 4)) / 0.003
+
+    pulse = jb.InverseProblem({"k": RATE}, jb.ODE(bump, 0.0, [100.0]), [1.8], NOISE)
+    assert pulse.forward({"k": 1.0}) == 0
+    with pytest.raises(RuntimeError, match="steps over"):
+        jb.sample(jb.combine(pulse, other()), key=0)
+
+
 def euler_marginal(doses, steps, scale):
     """Minus the log marginal likelihood of Euler's method with additive noise, at the rates K."""
     tau, total = TIMES[-1] / steps, 0
