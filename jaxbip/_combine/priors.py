@@ -36,7 +36,7 @@ def _shared(a: Block, b: Block) -> Block | None:
     if array_form(a) != array_form(b):
         return None
     pairs = [(x, y) for x, y in zip(*map(jax.tree.leaves, (a, b))) if x is not y]
-    if not all(is_traced(y) if is_traced(x) else _are_equal(x, y) for x, y in pairs):
+    if not all(_may_be_equal(*pair) for pair in pairs):
         return None
     # Traced parameters cannot be compared now. Wherever they differ, the prior has no density.
     return jax.tree.map(
@@ -44,8 +44,10 @@ def _shared(a: Block, b: Block) -> Block | None:
     )
 
 
-def _are_equal(concrete: Any, other: Any) -> bool:
-    return not is_traced(other) and np.array_equal(concrete, other)
+def _may_be_equal(x: Any, y: Any) -> bool:
+    if is_traced(x) and is_traced(y):
+        return jnp.issubdtype(x.dtype, jnp.inexact)  # only those can be made NaN
+    return not is_traced(x, y) and np.array_equal(x, y)
 
 
 def _clash(name: str, *sides: tuple[int, Block]) -> str:
