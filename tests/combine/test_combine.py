@@ -149,6 +149,7 @@ def test_array_priors_share_one_unknown():
     assert_same(jb.map_estimate(jb.combine(*parts)).u, 3 / (2 + 0.3**2), 1e-6)
 
 
+@pytest.mark.slow(unless=["False"])
 @pytest.mark.parametrize("unknown_noise", [False, True])
 def test_parts_with_other_numbers_and_names_share_one_program(unknown_noise):
     parts = [dosed(i, 1.0 + i, TIMES + i / 7, unknown_noise) for i in range(3)]

@@ -84,6 +84,7 @@ def test_tables_are_those_of_the_draws_also_after_pickling_and_nesting():
         np.testing.assert_allclose(each.potentials(key, points, 3), expected)
 
 
+@pytest.mark.slow
 def test_the_marginal_likelihood_is_the_product_of_the_parts():
     random, sds = offsets(2), np.sqrt(1 + np.array([1, 2, 3, 0]) ** 2 / 4)
     terms = np.exp(-random.potentials(1, np.array([0.4]), 4096))
