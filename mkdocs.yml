@@ -18,6 +18,7 @@ nav:
   - Problems: problems.md
   - ODEs: odes.md
   - Fields and PDEs: fields.md
+  - Several data sets: several-data-sets.md
   - Random problems: random-problems.md
   - Sketches: sketches.md
   - Emulators: emulators.md

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "sketch-studies": "sketch_studies.sketch_studies",
     "sketch-sampling": "sketch_large.sketch_sampling",
     "lockstep": "lockstep.lockstep",
+    "combined": "combined.combined",
     "stiff": "stiff.stiff",
     "boehm": "boehm_check.boehm_check",
     "boehm-study": "boehm_check.boehm_study",

@@ -78,7 +78,9 @@ def particle_mcmc():
             rows.append(row(f"jaxbip, {name}", samples.particles, time, draws))
         white = samples.white_draws.reshape(-1, 3)
         tried = [
-            row("plain JAX", count, *plain(task, problem.exact.prior, white, count, adaptive, steps))
+            row(
+                "plain JAX", count, *plain(task, problem.exact.prior, white, count, adaptive, steps)
+            )
             for count in counts
             for adaptive in (False, True)
         ]

@@ -19,7 +19,10 @@ class SIRDay(dists.ProbDist):
         s, i = self.states.T
         for dw in np.random.standard_normal((4, 2, size)):
             infected = np.maximum(i, 0) / 4
-            rates = self.model.beta * np.maximum(s, 0) * infected / 1000, self.model.gamma * infected
+            rates = (
+                self.model.beta * np.maximum(s, 0) * infected / 1000,
+                self.model.gamma * infected,
+            )
             infection, recovery = (r + np.sqrt(r) * w for r, w in zip(rates, dw))
             s, i = s - infection, i + infection - recovery
         return np.column_stack([s, i])

@@ -18,6 +18,7 @@ from ._approximate.filter.problem import ParticleFilter, particle_filter
 from ._approximate.mesh import randomise_mesh
 from ._approximate.sketch.sketch import SketchedProblem, sketch
 from ._approximate.solver.randomise import Paths, RandomisedSolver, randomise_solver
+from ._combine.combine import combine
 from ._core.settings import export as _export
 from ._distance.hellinger import hellinger
 from ._distance.result import Distance
@@ -131,6 +132,7 @@ __all__ = [
     "analyse",
     "check_hypotheses",
     "choose_size",
+    "combine",
     "convergence_study",
     "emulate",
     "find_modes",

@@ -61,7 +61,8 @@ def _check(problems: tuple[Any, ...]) -> None:
         name = f"problems[{number}]"
         if isinstance(problem, list | tuple):
             raise ValueError(f"{name} must be a problem, got a sequence; write combine(*problems)")
-        check_problem(exact := exact_of(problem), name)
+        if not isinstance(exact := exact_of(problem), InverseProblem):
+            check_problem(exact, name)
         # Nothing could then check that its realisations are enough where the posterior lies.
         if isinstance(exact.likelihood, MarginalLikelihood):
             raise ValueError(

@@ -128,6 +128,11 @@ class ProductLaw(Law):
         return sum(counts) if all(counts) else 0
 
     @property
+    def particles(self) -> int | None:
+        counts = [law.particles or 0 for law, _ in self._typical]
+        return max(counts) if all(counts) else None
+
+    @property
     def noise_size(self) -> int:
         return sum(count * law.noise_size for law, count in self._typical)
 

@@ -179,7 +179,7 @@ def resolved(estimate: Estimate, failures: int) -> Distance:
 
 def as_posterior(problem: Posterior, name: str) -> Posterior:
     """Check an argument. A marginal of an estimator stands for its limit, the estimator itself."""
-    if not isinstance(problem, RandomProblem):
+    if not isinstance(problem, Posterior):
         check_problem(problem, name)
     check_concrete(problem)  # type: ignore[arg-type]
     if isinstance(marginal := getattr(problem, "likelihood", None), MarginalLikelihood):

@@ -1,7 +1,8 @@
 """The prior of a problem: independent blocks, with one vector w of white coordinates for all."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from .._core.functions import signature_of
 from .._core.inputs import (
     SEEDS,
     Array,
@@ -34,6 +36,7 @@ PriorLike: TypeAlias = (
     "Prior | dist.Distribution | Mapping[str, Prior | dist.Distribution] | ProductPrior"
 )
 
+_SHORTEST_RUN = 8  # of like blocks that share a program; fewer compile quickly one by one
 _MOST_ROWS = 1024  # in a chunk of `to_u_rows`: more saves calls, and wastes work on short batches
 _MOST_CHUNK_ENTRIES = 2**20  # 8 MB of white coordinates, which bounds the memory of a chunk
 
@@ -77,13 +80,36 @@ class ProductPrior(Module):
             }
         return function(self.blocks, *trees)
 
-    def _total(self, function: str | Callable[..., jax.Array], tree: PyTree) -> Any:
-        return sum(jax.tree.leaves(self.each(function, tree)))
+    def _total(self, function: str | Callable[..., jax.Array], w: jax.Array) -> Any:
+        return sum(x if len(names) == 1 else x.sum() for names, x in self._in_runs(function, w))
 
-    def _split(self, w: jax.Array) -> PyTree:
+    def _in_runs(
+        self, function: str | Callable[..., jax.Array], w: jax.Array
+    ) -> Iterator[tuple[list[str], jax.Array]]:
+        """`function(block, its w)` by name. A long run of like blocks makes one call."""
+        blocks, runs = self.named(self.blocks), []
+        for _, run in itertools.groupby(blocks, lambda name: signature_of((blocks[name],))):
+            names = list(run)
+            runs += [names] if len(names) >= _SHORTEST_RUN else [[name] for name in names]
+
+        def call(block: Block, w: jax.Array) -> jax.Array:
+            return getattr(block, function)(w) if isinstance(function, str) else function(block, w)
+
+        sizes = [len(names) * blocks[names[0]].size for names in runs]
+        for names, piece in zip(runs, self._pieces(w, sizes)):
+            if len(names) == 1:
+                yield names, call(blocks[names[0]], piece)
+            else:
+                rows = jax.tree.map(lambda *x: jnp.stack(x), *(blocks[name] for name in names))
+                yield names, jax.vmap(call)(rows, piece.reshape(len(names), blocks[names[0]].size))
+
+    def _pieces(self, w: jax.Array, sizes: list[int]) -> list[jax.Array]:
         if jnp.shape(w) != (self.dimension,):
             raise ValueError(f"w must have shape ({self.dimension},), got {jnp.shape(w)}")
-        pieces = iter(jnp.split(w, np.cumsum(self._sizes)[:-1]))
+        return jnp.split(w, np.cumsum(sizes)[:-1])
+
+    def _split(self, w: jax.Array) -> PyTree:
+        pieces = iter(self._pieces(w, self._sizes))
         return self.each(lambda block: next(pieces))
 
     @property
@@ -140,7 +166,10 @@ class ProductPrior(Module):
 
     def to_u(self, w: jax.Array) -> PyTree:
         """The unknown that has the white coordinates w."""
-        return self.each("to_u", self._split(w))
+        u: dict[str, jax.Array] = {}
+        for names, x in self._in_runs("to_u", w):
+            u.update(zip(names, [x] if len(names) == 1 else jnp.unstack(x)))
+        return u if isinstance(self.blocks, dict) else u["u"]
 
     def to_white(self, u: PyTree) -> jax.Array:
         """The inverse of `to_u`; NaN outside the support."""
@@ -173,11 +202,11 @@ class ProductPrior(Module):
 
     def log_jacobian(self, w: jax.Array) -> jax.Array:
         """log |det du/dw|."""
-        return self._total("log_jacobian", self._split(w))
+        return self._total("log_jacobian", w)
 
     def log_jacobian_if(self, wanted: jax.Array | float, w: jax.Array) -> jax.Array:
         """`log_jacobian(w)` if `wanted`, which may be traced, is one, and zero if it is zero."""
-        return self._total(lambda block, w: block.log_jacobian_if(wanted, w), self._split(w))
+        return self._total(lambda block, w: block.log_jacobian_if(wanted, w), w)
 
     def log_jacobian_gradient(self, w: jax.Array) -> jax.Array:
         """The gradient of `log_jacobian`, with zeros where w is standard normal or it has none."""
@@ -185,7 +214,7 @@ class ProductPrior(Module):
         def term(block: Block, w: jax.Array) -> jax.Array:
             return jnp.zeros(()) if block.is_white else block.log_jacobian_if(1.0, w)
 
-        return jax.grad(lambda w: self._total(term, self._split(w)))(w)
+        return jax.grad(lambda w: self._total(term, w))(w)
 
     def require_density(self, purpose: str) -> None:
         """Raise unless the density of u itself, which `purpose` needs, can be evaluated."""
@@ -197,7 +226,7 @@ class ProductPrior(Module):
 
     def white_log_density(self, w: jax.Array) -> jax.Array:
         """The normalised log density of w."""
-        return self._total("white_log_density", self._split(w))
+        return self._total("white_log_density", w)
 
     def variance(self, w: jax.Array, spread: jax.Array) -> PyTree:
         """The variances of u, to first order, when w has independent errors of sd `spread`."""
@@ -205,7 +234,8 @@ class ProductPrior(Module):
 
     def log_prob(self, u: PyTree) -> jax.Array:
         """The log density of u, and -inf outside the support."""
-        return self._total("log_prob", self.as_point(u))
+        terms: Any = jax.tree.leaves(self.each("log_prob", self.as_point(u)))
+        return sum(terms[1:], terms[0])
 
     def sample(self, key: KeyLike, shape: int | Sequence[int] = ()) -> PyTree:
         """Independent draws of u, along leading axes of the given shape."""

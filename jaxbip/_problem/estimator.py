@@ -17,16 +17,18 @@ from .law import Law
 from .likelihood import Likelihood
 
 _ROUGH = Traits(gradient=False)  # a derivative of one estimate says nothing of their mean's
+_NOT_EXACT = (
+    "this needs an exact or a smooth likelihood, but the problem has only estimates of one. Give "
+    "the random problem itself to sample, hellinger, convergence_study or choose_size; a filter's "
+    "predictions are in its .filtered(samples)"
+)
 
 
 class Intractable(Likelihood):
     """Holds the place of the exact likelihood in a random problem that has none."""
 
     def potential(self, u: PyTree) -> NoReturn:
-        raise ValueError(
-            "this needs an exact likelihood, but the problem has only estimates of it; sample, "
-            "hellinger, convergence_study and choose_size take the random problem itself"
-        )
+        raise ValueError(_NOT_EXACT)
 
     @property
     def traits(self) -> Traits:
@@ -49,13 +51,8 @@ class Estimator(Law):
     def constant(self, exact: Likelihood) -> ArrayLike:
         return 0.0
 
-    @property
-    def particles(self) -> int | None:
-        """How many particles make one estimate, if `with_particles` can change that."""
-        return None
-
     def with_particles(self, count: int) -> Self:
-        """Return an estimator of the same likelihood that has this many particles."""
+        """Return an estimator of the same likelihood that has this many `particles`."""
         raise NotImplementedError
 
 
@@ -89,15 +86,17 @@ class Estimate(Likelihood):
         return _ROUGH
 
 
-def estimators_in(problem: Any) -> list[Estimator]:
-    """Return the estimators of a random problem, or of a draw or a marginal of one."""
-    parts = jax.tree.leaves(problem, is_leaf=lambda part: isinstance(part, Estimator))
-    return [part for part in parts if isinstance(part, Estimator)]
-
-
 def is_estimated(problem: Any) -> bool:
     """Say whether the likelihood is made of estimates, so that it has no modes or gradient."""
-    return bool(estimators_in(problem))
+    kinds = Estimator | Intractable
+    parts = jax.tree.leaves(problem, is_leaf=lambda part: isinstance(part, kinds))
+    return any(isinstance(part, kinds) for part in parts)
+
+
+def require_exact(problem: Any) -> None:
+    """Raise if the likelihood is made of estimates."""
+    if is_estimated(problem):
+        raise ValueError(_NOT_EXACT)
 
 
 def with_particles(tree: PyTree, count: Callable[[int], int]) -> PyTree:

@@ -18,6 +18,7 @@ from .._core.inputs import KeyLike, PyTree, as_key, float_dtype
 from .._runtime.batch import map_rows
 from .._runtime.claims import Program, Simulators
 from .._runtime.files import key_text
+from .estimator import is_estimated
 from .forward import ExternalModel
 from .problem import white_potential
 from .random_problem import RandomProblem, conditional_of, exact_of
@@ -72,8 +73,10 @@ def identity_of(problem: Any) -> dict[str, Any]:
         plain = jax.jit(type(problem).conditional)(problem, points[0])[0]
     exact = exact_of(plain)
     values = {"prior": prior_identity(problem)}
-    values["model or noise"] = map_rows(_potential, problem, points)
-    programs = {"prior": _whole_prior, "model or noise": _whole_likelihood}
+    programs: dict[str, Callable[..., PyTree]] = {"prior": _whole_prior}
+    if exact is plain or not is_estimated(plain):
+        values["model or noise"] = map_rows(_potential, problem, points)
+        programs["model or noise"] = _whole_likelihood
     if exact is not plain:
         values["approximation"] = map_rows(_drawn_potential, problem, points)
         programs["approximation"] = _drawn_potential

@@ -112,6 +112,11 @@ class Law(Module):
         return ()
 
     @property
+    def particles(self) -> int | None:
+        """The most particles of any of its particle filters, if it has no other noise."""
+        return None
+
+    @property
     def normals(self) -> int:
         """How many standard normals `from_normals` takes; zero if the noise is not Gaussian."""
         return 0

@@ -19,6 +19,7 @@ from .._core.traits import Traits, is_differentiable
 from .._priors.product import PriorLike, ProductPrior, white_point
 from .differences import DifferencedLikelihood, has_outputs, prior_scales
 from .distribution_noise import DistributionObservations, NoiseFunction
+from .estimator import require_exact
 from .forward import AdaptiveModel, ExternalModel, ForwardModel, OutOfSteps, as_model
 from .gaussian_noise import GaussianNoise, GaussianObservations
 from .likelihood import BarePotential, DataLikelihood, Likelihood, as_likelihood
@@ -265,6 +266,7 @@ def _traits(likelihood: Likelihood, prior: ProductPrior) -> Traits:
 
 def check_problem(problem: object, name: str = "problem") -> None:
     """Raise unless the argument is an `InverseProblem`, and say how to get one."""
+    require_exact(problem)
     if not isinstance(problem, InverseProblem):
         hint = "; use its .draw(key) or .marginal(...)" if hasattr(problem, "marginal") else ""
         hint = "; use its .at(h)" if hasattr(problem, "hyperprior") else hint

@@ -17,7 +17,7 @@ from .._priors.product import PriorLike, ProductPrior
 from .._runtime.batch import row_count
 from .._runtime.progress import progress_bar
 from .._runtime.resources import require_memory
-from .estimator import Intractable, UserEstimator
+from .estimator import Intractable, UserEstimator, require_exact
 from .law import JointLikelihood, Law, Points, RandomForward, RandomPotential, Realisations, UserLaw
 from .marginal import marginal_likelihood
 from .problem import InverseProblem, check_problem
@@ -59,6 +59,7 @@ class RandomProblem(Module):
         elif potential is not None:
             self.law = RandomPotential(Function(potential, "potential").frozen(u, key))
         elif forward is not None and exact.forward is not None:
+            exact.likelihood.check_single("a random forward model")
             self.law = RandomForward(Function(forward, "forward").frozen(u, key))
         else:
             raise ValueError("forward needs an exact problem with data, got a bare potential")
@@ -168,7 +169,8 @@ def intractable_problem(prior: PriorLike) -> InverseProblem:
 
 
 def check_random(random: object) -> None:
-    """Raise unless the argument is a `RandomProblem`."""
+    """Raise unless the argument is a `RandomProblem` with an exact problem."""
+    require_exact(random)
     if not isinstance(random, RandomProblem):
         raise ValueError(f"random must be a RandomProblem, got {type(random).__name__}")
 

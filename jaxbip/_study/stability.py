@@ -39,6 +39,7 @@ def stability_study(
     Further options are those of `convergence_study`.
     """
     check_problem(problem)
+    problem.likelihood.check_single("stability_study")
     if type(problem.likelihood) is not DataLikelihood:
         raise ValueError("stability_study needs a forward model, data and noise")
     observations = problem.likelihood.observations

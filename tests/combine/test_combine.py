@@ -366,6 +366,8 @@ def test_bad_input_is_refused():
         (lambda: jb.combine(*arrays), "'u' must have one prior"),
         (lambda: jb.randomise_solver(both, 10), "then combine"),
         (lambda: jb.sketch(both, 2), "then combine"),
+        (lambda: jb.emulate(both, key=0, runs=10), "then combine"),
+        (lambda: jb.RandomProblem(both, lambda u, key: u["k"]), "then combine"),
         (lambda: both.with_forward(jnp.sin), "then combine"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -148,3 +148,41 @@ def test_bad_input_is_named():
         for problem in (NARROW.exact, NARROW.draw(0)):
             with pytest.raises(ValueError, match="only estimate"):
                 call(problem)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jb.analyse(NARROW, key=0),
+        lambda: jb.map_estimates(NARROW, key=0, realisations=4),
+        lambda: jb.sample_each(NARROW, key=0, realisations=4),
+        lambda: jb.predictive(NARROW, None, key=0),
+        lambda: jb.kernels.NumPyroKernel(NARROW),
+        lambda: jb.sample(jb.Hierarchical({"h": dist.Gamma(2)}, lambda h: NARROW), key=0),
+    ],
+)
+def test_calls_that_need_an_exact_likelihood_say_so(call):
+    with pytest.raises(ValueError, match="only estimate"):
+        call()
+
+
+@pytest.mark.slow
+def test_filters_combine_with_each_other_and_with_an_exact_part():
+    first, second = Autoregression(30), Autoregression(20)
+    gauge = jb.InverseProblem({"s": first.prior["s"]}, lambda u: u["s"], 0.7, jb.GaussianNoise(0.2))
+    random = jb.combine(first.filter(8), first.filter(8), second.filter(8), gauge)
+    exact = jb.combine(first.exact(), first.exact(), second.exact(), gauge)
+    samples, wanted = jb.sample(random, key=0), jb.sample(exact, key=0, draws=50000)
+    for name in first.prior:
+        assert_moments(samples, wanted.mean[name], wanted.variance[name] ** 0.5, name)
+    assert samples.particles > 8
+    assert jb.hellinger(exact, random).interval[1] < 0.05
+
+
+@pytest.mark.slow
+def test_the_effective_sample_size_predicts_the_scatter_between_runs():
+    problem = noisy(dist.Gamma(2.0), lambda u: -u)
+    runs = [jb.sample(problem, key=key, draws=512) for key in range(100)]
+    scores = [(run.mean["u"] - 1) / np.sqrt(0.5 / run.ess["u"]) for run in runs]
+    assert abs(np.mean(scores)) < 0.4
+    assert abs(np.std(scores) - 1) < 4 / 200**0.5

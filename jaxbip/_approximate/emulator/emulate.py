@@ -57,6 +57,7 @@ def emulate(
     """
     check_problem(problem := as_checkpointed(problem, checkpoint))
     check_concrete(problem)
+    problem.likelihood.check_single("emulate")
     budget, key = as_count(runs, "runs", minimum=2), as_key(key)
     if target is None:
         target = "potential" if problem.forward is None else "forward"

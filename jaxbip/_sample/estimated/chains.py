@@ -13,11 +13,12 @@ from ..kernels.pseudo_marginal import PseudoMarginal
 from ..lanes import lanes_per_chain
 from ..sampler import Job, Problem, Sampler
 from ..samples import Samples
-from .moves import Move, Walkers
+from .moves import RIGHT_ANGLE, Move, Walkers
 from .pilot import pilot_of
 
 _FEWEST_LANES = 32  # they share the host's work on a step; more would spend more on warm-up
 _NUMBERS_PER_LANE = 256  # a usual count of particles, which sizes an accelerator's batch
+_LOCAL_ANGLE = RIGHT_ANGLE / 3  # of one step between pools, which leaves a tail that they underrate
 _WARMUP_JUMPS = 8  # autocorrelation times, after which lanes with one start are independent
 
 
@@ -101,6 +102,14 @@ def _segment(
 ) -> tuple[Walkers, np.ndarray, np.ndarray]:
     """Return the lanes' ends, their draws, and the acceptance and the failures behind each."""
     points, counts = [], np.zeros((len(lanes.points), SEGMENT, 2))
+    if move.angle == RIGHT_ANGLE and move.refreshed == 1:
+        lanes, local = dataclasses.replace(move, angle=_LOCAL_ANGLE)(lanes, generator)
+        lanes, drawn, outcome = move.resampled(lanes, thin * SEGMENT - 1, SEGMENT, generator)
+        counts[..., 0], counts[:, 0, 1] = (
+            thin * outcome.chance[:, None],
+            outcome.failed + local.failed,
+        )
+        return lanes, drawn, counts
     for draw in range(SEGMENT):
         for _ in range(thin):
             lanes, outcome = move(lanes, generator)

@@ -14,7 +14,7 @@ from ..._core.inputs import PyTree, as_key, float_dtype
 from ..._core.module import remembered
 from ..._core.weights import failed_as_zero, log_sum
 from ..._priors.product import ProductPrior
-from ..._problem.estimator import estimators_in, with_particles
+from ..._problem.estimator import with_particles
 from ..._problem.problem import InverseProblem
 from ..._problem.random_problem import RandomProblem, exact_of
 from ..._runtime.batch import chunk_of
@@ -62,9 +62,8 @@ class Estimates:
 
     @property
     def particles(self) -> int | None:
-        """The most particles of any estimator, if all are particle filters."""
-        counts = [each.particles or 0 for each in estimators_in(self.problem)]
-        return max(counts) if min(counts, default=0) else None
+        """The particles of an estimate, if all its noise is that of particle filters."""
+        return self.problem.law.particles if isinstance(self.problem, RandomProblem) else None
 
     def refined(self, factor: int) -> Self:
         """Spend up to `factor` times the effort. More particles gain more than more filters do."""
@@ -136,11 +135,11 @@ def _evaluated(
 
 
 def _tile(problem: InverseProblem | RandomProblem) -> int:
-    exact = exact_of(problem)
-    laws = estimators_in(problem) if problem is exact else [problem.law, *estimators_in(problem)]
-    u = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), exact.prior.template)
-    lanes = min(law.lanes(exact.likelihood, u) for law in laws)
-    return min(lanes, _CPU_TILE if on_cpu() else _ACCELERATOR_ROWS)
+    most = _CPU_TILE if on_cpu() else _ACCELERATOR_ROWS
+    if isinstance(problem, InverseProblem):  # a mean over realisations is a batch already
+        return 1 if on_cpu() else _CPU_ROWS
+    u = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), problem.exact.prior.template)
+    return min(most, problem.law.lanes(problem.exact.likelihood, u))
 
 
 @functools.lru_cache(maxsize=256)

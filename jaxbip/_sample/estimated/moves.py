@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from ..._core.weights import failed_as_zero, normalised
 from ..mixture import Mixture
 from .estimates import Estimates
 
@@ -31,12 +31,17 @@ class Walkers(NamedTuple):
         seeds = estimates.seeds(generator, len(points))
         return cls(points, seeds, *estimates(points, seeds))
 
+    @property
+    def failed(self) -> np.ndarray:
+        """Whether the estimate is zero or unknown at a point that the prior allows."""
+        return np.isfinite(self.log_prior) & ~np.isfinite(self.log_estimate)
+
     def take(self, rows: np.ndarray) -> "Walkers":
         return Walkers(*(x[rows] for x in self))
 
 
 class Outcome(NamedTuple):
-    """For each lane: its chance of moving, that times its squared step, and whether it failed.
+    """For each lane: its chance of moving, that times its squared step, and its failures.
 
     The step is scaled so that the mean is one if successive points are independent.
     """
@@ -72,17 +77,44 @@ class Move:
         points = self.proposal.rotated(lanes.points, angles, generator)
         seeds = self.estimates.seeds(generator, count)
         kept = generator.random((*seeds.shape[:-1], 1)) >= self.refreshed
-        seeds = np.where(kept, lanes.seeds, seeds)
-        proposed = Walkers(points, seeds, *self.estimates(points, seeds))
-        old, new = self.proposal.log_density(np.vstack([lanes.points, points])).reshape(2, -1)
-        if power == 1:
-            is_plausible = new > np.median(old) - _IMPLAUSIBLE - points.shape[1]
-            self.estimates.require_known(points, np.isnan(proposed.log_estimate) & is_plausible)
-        before, after = (x.log_prior + power * x.log_estimate for x in (lanes, proposed))
+        both, logs = self._weighed(lanes, points, np.where(kept, lanes.seeds, seeds), power)
         with np.errstate(invalid="ignore"):
-            gain = after - new - np.where(np.isnan(before), -np.inf, before - old)
-        chance = np.exp(np.minimum(np.nan_to_num(gain, nan=-np.inf), 0))
-        moves = generator.random(count) < chance
-        ends = jax.tree.map(lambda a, b: np.where(moves, a.T, b.T).T, proposed, lanes)
-        failed = ~np.isfinite(proposed.log_estimate) & np.isfinite(proposed.log_prior)
-        return ends, Outcome(chance, chance * (1 - np.cos(angles)), failed)
+            chance = np.exp(np.minimum(failed_as_zero(logs[count:] - logs[:count]), 0))
+        ends = both.take(np.arange(count) + count * (generator.random(count) < chance))
+        return ends, Outcome(chance, chance * (1 - np.cos(angles)), both.failed[count:])
+
+    def resampled(
+        self, lanes: Walkers, proposals: int, draws: int, generator: np.random.Generator
+    ) -> tuple[Walkers, np.ndarray, Outcome]:
+        """Pool each lane with so many independent `proposals`, and resample `draws` from the pool.
+
+        In equilibrium each draw has the exact posterior (Andrieu, Doucet and Holenstein, 2010).
+        It takes about half the proposals that Metropolis steps do, as none of them is rejected.
+        Return the last draw of each lane, all their points, and the outcome for all proposals.
+        """
+        count, size = lanes.points.shape
+        anywhere = np.zeros((proposals * count, size))
+        points = self.proposal.rotated(anywhere, np.full(len(anywhere), RIGHT_ANGLE), generator)
+        pool, logs = self._weighed(lanes, points, self.estimates.seeds(generator, len(points)), 1)
+        weights = np.exp(normalised(logs.reshape(-1, count).T))
+        weights[:, 0] += ~weights.any(axis=1)  # a lane without an estimate above zero stays
+        # Copies stay together, for the diagnostics. The shift gives every draw the same law.
+        marks = (np.arange(draws) / draws + generator.random((count, 1))) % 1
+        sums = np.cumsum(weights, axis=1)
+        chosen = np.sum(sums[:, None] <= (marks * sums[:, -1:])[..., None], axis=-1)
+        rows, moves = chosen * count + np.arange(count)[:, None], 1 - weights[:, 0]
+        failed = pool.failed[count:].reshape(-1, count).sum(axis=0)
+        return pool.take(rows[:, -1]), pool.points[rows], Outcome(moves, moves, failed)
+
+    def _weighed(
+        self, lanes: Walkers, points: np.ndarray, seeds: np.ndarray, power: float
+    ) -> tuple[Walkers, np.ndarray]:
+        """Append new points to the lanes. Also return their log densities over the proposal's."""
+        new, count = Walkers(points, seeds, *self.estimates(points, seeds)), len(lanes.points)
+        both = Walkers(*map(np.concatenate, zip(lanes, new)))
+        log_proposal = self.proposal.log_density(both.points)
+        if power == 1:
+            least = np.median(log_proposal[:count]) - _IMPLAUSIBLE - points.shape[1]
+            is_unknown = np.isnan(new.log_estimate) & (log_proposal[count:] > least)
+            self.estimates.require_known(points, is_unknown)
+        return both, failed_as_zero(both.log_prior + power * both.log_estimate - log_proposal)
