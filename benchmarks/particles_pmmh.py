@@ -1,4 +1,4 @@
-"""The `particles` package's PMMH, run by an interpreter that has it. Its argument is a saved task."""
+"""The `particles` package's PMMH, run by an interpreter that has it."""
 
 import json
 import sys

@@ -64,15 +64,16 @@ class OrnsteinUhlenbeck:
         )
 
     def exact(self, steps=None):
-        """The posterior of the process itself, or of so many Euler-Maruyama steps."""
+        """The posterior of the process itself, or of so many steps of its method."""
 
         def potential(u):
             a = jnp.exp(-u["rate"])
             q = (1 - a**2) / (2 * u["rate"])
             if steps is not None:
                 h = len(self.times) / steps
-                a = (1 - u["rate"] * h) ** round(1 / h)
-                q = h * (1 - a**2) / (1 - (1 - u["rate"] * h) ** 2)
+                gain = 1 - u["rate"] * h / 2 * (self.model.method == "platen")
+                a = (decay := 1 - u["rate"] * h * gain) ** round(1 / h)
+                q = h * gain**2 * (1 - a**2) / (1 - decay**2)
             return -kalman(a, q * u["s"] ** 2, 0.09, self.data, 4, 0)[0]
 
         return jb.InverseProblem(self.prior, potential=potential)

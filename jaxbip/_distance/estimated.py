@@ -21,7 +21,7 @@ from .._problem.estimator import is_estimated, with_particles
 from .._problem.marginal import MarginalLikelihood, without_each_group
 from .._problem.problem import InverseProblem, check_problem, with_enough_steps
 from .._problem.random_problem import RandomProblem, exact_of
-from .._runtime.resources import require_memory
+from .._runtime.resources import power_of_two_above, require_memory
 from .._sample.estimated.estimates import Estimates
 from .._sample.estimated.pilot import pilot_of
 from .._sample.mixture import Mixture
@@ -36,6 +36,8 @@ METHOD = "estimates"
 REPLICATES = 16  # independent sets of points, whose spread gives the error
 POINTS, REALISATIONS = 256, 64  # by default; at a variance of one they resolve a distance of 0.03
 GROWTH, MOST_GROWTH = 4, 16  # of the work, at once and in all, where more precision is asked for
+_LARGEST_VARIANCE = 1.0  # of a log estimate; the noise of a mean grows exponentially with it
+_WIDTH = 2.0  # times a proposal's volume, as the tails carry most of a small distance
 _GROUPS = 8  # of the jackknife; its error comes from the points, so more would gain nothing
 _FEWEST_EFFECTIVE = 64  # points under each posterior; with fewer, the error is itself unreliable
 _MOST_DOUBLINGS = 4  # of the points, in search of that many
@@ -196,11 +198,12 @@ def check_same_prior(a: Posterior, b: Posterior, names: str) -> None:
 def _prepared(problem: Posterior, key: jax.Array) -> tuple[Estimates, Mixture]:
     """Return estimates of the marginal likelihood with little noise, and a proposal for it."""
     if isinstance(problem, RandomProblem) or is_estimated(problem):
-        move = pilot_of(problem).move
-        return move.estimates, move.proposal
+        pilot = pilot_of(problem)
+        factor = power_of_two_above(math.ceil(max(1, pilot.variance / _LARGEST_VARIANCE)))
+        return pilot.move.estimates.refined(factor), pilot.move.proposal.widened(_WIDTH)
     found = search_modes(problem)
     proposal = fit_proposal(found.problem, found, host_generator(key)).mixture
-    return Estimates(found.problem), proposal
+    return Estimates(found.problem), proposal.widened(_WIDTH)
 
 
 def _has_same_marginal(a: Posterior, b: Posterior) -> bool:

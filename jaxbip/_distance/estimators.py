@@ -16,6 +16,7 @@ from .._runtime.arrays import library_of, row_sums
 from .result import Distance, Estimate, compare
 
 _FITTED_TERMS = 32  # the index of a tail then has an error of a sixth of itself
+_FEWEST_FITTED = 8  # where there are under a thousand terms, more would reach into their bulk
 _LIGHT_INDEX = 0.4  # a variance exists under 1/2, and the margin is for the error of the fit
 _USABLE_INDEX = 0.7  # beyond it, the mean needs an impractical number of points
 _LARGEST_INDEX = 0.9  # at one the mean of a Pareto law is infinite, but ours is known to be finite
@@ -134,7 +135,7 @@ class Tail:
         sizes = np.abs(terms[terms != 0])
         if not sizes.size:
             return cls(0.0, 0.0, 0.0)
-        count = min(_FITTED_TERMS, len(sizes))
+        count = min(_FITTED_TERMS, len(sizes), max(len(terms) // _FITTED_TERMS, _FEWEST_FITTED))
         top = np.sort(np.partition(sizes, -count)[-count:])
         index = float(np.mean(np.log(top) - np.log(top[0])))
         capped = min(index, _LARGEST_INDEX)

@@ -80,6 +80,13 @@ class Mixture:
             best, poorly_fitted = (score, trial), np.argsort(logs)[len(logs) // _OUTLYING]
             trial = trial.blended(trial.moved_to(points[None, poorly_fitted]), 1 / (count + 1))
 
+    def widened(self, volume: float) -> "Mixture":
+        """Stretch each dense component to so many times its volume."""
+        if not self.is_dense:
+            return self
+        roots = (DenseRoot(volume ** (1 / self.dimension) * x.as_matrix()) for x in self.roots)
+        return dataclasses.replace(self, roots=tuple(roots))
+
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         """Return the components of both, with this `share` for those of `other`."""
         return Mixture(

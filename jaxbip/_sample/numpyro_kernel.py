@@ -11,6 +11,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from .._core.inputs import PyTree
+from .._problem.estimator import require_exact
 from .._problem.random_problem import exact_of
 from .chain import Chain, advance
 from .frames import FrameEnergy
@@ -44,6 +45,7 @@ class NumPyroKernel(MCMCKernel):
     default_fields = ("white",)
 
     def __init__(self, problem: Problem, method: Method = "auto"):
+        require_exact(problem)
         sampler = as_sampler(method, problem, ["warmup"])
         if not isinstance(sampler, MarkovChains):
             raise ValueError(f"method must run Markov chains for NumPyro, got {sampler.name}")

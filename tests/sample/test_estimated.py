@@ -158,7 +158,7 @@ def test_bad_input_is_named():
         lambda: jb.sample_each(NARROW, key=0, realisations=4),
         lambda: jb.predictive(NARROW, None, key=0),
         lambda: jb.kernels.NumPyroKernel(NARROW),
-        lambda: jb.sample(jb.Hierarchical({"h": dist.Gamma(2)}, lambda h: NARROW), key=0),
+        lambda: jb.Hierarchical.of(NARROW, amplitude=dist.Gamma(2)),
     ],
 )
 def test_calls_that_need_an_exact_likelihood_say_so(call):

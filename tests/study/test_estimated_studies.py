@@ -82,22 +82,16 @@ def test_the_chosen_size_meets_the_tolerance():
 
 
 @pytest.mark.slow
-def test_euler_maruyama_has_weak_order_one():
-    process, sizes = OrnsteinUhlenbeck(), [16, 32, 64, 128]
+@pytest.mark.parametrize(
+    ("method", "order", "sizes"), [("euler", 1, [16, 32, 64, 128]), ("platen", 2, [24, 32, 48])]
+)
+def test_the_study_finds_the_weak_order(method, order, sizes):
+    process = OrnsteinUhlenbeck(method=method)
     exact = process.exact()
-    curve = jb.convergence_study(exact, process.filter, sizes, key=0).marginal
-    wanted = [jb.hellinger(exact, process.exact(n)).distance for n in sizes]
+    curve = jb.convergence_study(exact, lambda n: process.filter(n, 256 * order**2), sizes, key=0)
+    curve, wanted = curve.marginal, [jb.hellinger(exact, process.exact(n)).distance for n in sizes]
     assert np.all(np.abs(curve.distance - wanted) < 4 * curve.stderr)
-    assert abs(curve.rate - 1) < 0.15
-
-
-@pytest.mark.slow
-def test_platen_has_weak_order_two():
-    process = OrnsteinUhlenbeck(method="platen")
-    study = jb.convergence_study(
-        process.exact(), lambda n: process.filter(n, 512), [8, 16, 24], key=0
-    )
-    assert abs(study.marginal.rate - 2) < 0.4
+    assert abs(curve.rate / order - 1) < 0.15
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ class Estimates:
 
     def refined(self, factor: int) -> Self:
         """Spend up to `factor` times the effort. More particles gain more than more filters do."""
-        if isinstance(self.problem, InverseProblem):
+        if factor == 1 or isinstance(self.problem, InverseProblem):
             return self
         if self.particles is None or self.particles * factor > _MOST_PARTICLES:
             most = _MOST_REALISATIONS if self.particles is None else 1

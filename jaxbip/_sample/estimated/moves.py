@@ -41,7 +41,7 @@ class Walkers(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """For each lane: its chance of moving, that times its squared step, and its failures.
+    """For each lane: its chance of moving, that times its squared step, and whether it failed.
 
     The step is scaled so that the mean is one if successive points are independent.
     """
@@ -83,14 +83,19 @@ class Move:
         ends = both.take(np.arange(count) + count * (generator.random(count) < chance))
         return ends, Outcome(chance, chance * (1 - np.cos(angles)), both.failed[count:])
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether most proposals owe nothing to the lanes, so that `resampled` does better."""
+        return self.angle == RIGHT_ANGLE and self.refreshed == 1
+
     def resampled(
         self, lanes: Walkers, proposals: int, draws: int, generator: np.random.Generator
-    ) -> tuple[Walkers, np.ndarray, Outcome]:
+    ) -> tuple[Walkers, np.ndarray, np.ndarray]:
         """Pool each lane with so many independent `proposals`, and resample `draws` from the pool.
 
         In equilibrium each draw has the exact posterior (Andrieu, Doucet and Holenstein, 2010).
         It takes about half the proposals that Metropolis steps do, as none of them is rejected.
-        Return the last draw of each lane, all their points, and the outcome for all proposals.
+        Return the last draw of each lane, all their points, and how many proposals failed.
         """
         count, size = lanes.points.shape
         anywhere = np.zeros((proposals * count, size))
@@ -101,10 +106,10 @@ class Move:
         # Copies stay together, for the diagnostics. The shift gives every draw the same law.
         marks = (np.arange(draws) / draws + generator.random((count, 1))) % 1
         sums = np.cumsum(weights, axis=1)
-        chosen = np.sum(sums[:, None] <= (marks * sums[:, -1:])[..., None], axis=-1)
-        rows, moves = chosen * count + np.arange(count)[:, None], 1 - weights[:, 0]
+        chosen = np.array([np.searchsorted(x, x[-1] * own, "right") for x, own in zip(sums, marks)])
+        rows = chosen * count + np.arange(count)[:, None]
         failed = pool.failed[count:].reshape(-1, count).sum(axis=0)
-        return pool.take(rows[:, -1]), pool.points[rows], Outcome(moves, moves, failed)
+        return pool.take(rows[:, -1]), pool.points[rows], failed
 
     def _weighed(
         self, lanes: Walkers, points: np.ndarray, seeds: np.ndarray, power: float

@@ -35,7 +35,7 @@ _PROBES = 16  # points at which it is, and estimates at each
 _FRESH_VARIANCE, _KEPT_VARIANCE, _TEMPERING_VARIANCE = 1.3, 2.3, 3.0
 _HOPELESS_VARIANCE = 7.0  # chains then accept under 6% of their steps, and stick for far longer
 _LONGEST_STRIDE = 8  # in effort; a large variance is measured too poorly to go further at once
-_CORRELATED = 0.6  # with less, kept noise hardly cancels, and only slows its own mixing
+_CORRELATED = 0.75  # with less, kept noise hardly cancels, and only slows its own mixing
 _REFRESHED = 1 / 3  # of correlated realisations; fewer would leave the noise slow to mix
 
 
