@@ -4,6 +4,7 @@ from typing import Any
 
 from ._approximate.emulator.emulator import Emulator
 from ._approximate.emulator.saved import emulator_parts
+from ._ensemble.results import ENSEMBLE, ensemble_from
 from ._problem.problem import InverseProblem
 from ._runtime import files
 from ._runtime.results import KIND, result_from
@@ -27,6 +28,8 @@ def load(path: files.PathLike, *, problem: InverseProblem | None = None) -> Any:
         raise ValueError(f"problem=... is for emulators, but {path} holds none")
     if kind == "samples":
         return Samples(**sample_fields(tree))
+    if kind == ENSEMBLE:
+        return ensemble_from(tree)
     if kind == "study":
         return study_from(tree)
     if kind == KIND:

@@ -24,6 +24,7 @@ from ..._runtime.resources import power_of_two_above
 from ..._runtime.workers import run_all
 from ..._sample.methods import as_kernel
 from ..._sample.smc import run_smc
+from .budget import Plan
 from .fit import Fit
 from .process import GaussianProcess, correlation
 from .runs import Runs
@@ -39,8 +40,6 @@ _HALF_SOBOL_CELL = 2.0**-31  # SciPy's points are multiples of 2^-30, and zero h
 _QUANTILE_DRAWS = 4096  # for coordinates that are not normal; a design needs only rough quantiles
 _PADDING = 32  # failed runs are padded to a multiple of this, so that rounds share a program
 _MOST_SHARE = 1 - 1e-15  # of a variance that one run removes; at one its logarithm is infinite
-
-Plan = Callable[[Runs], np.ndarray]
 
 
 def planner(
@@ -69,6 +68,7 @@ def planner(
         if np.sum(~before.failed) < prior.dimension + 2:  # too few to show more than a plane
             return space_filling(made, last)
         law, used, units = fit(before)
+        assert isinstance(law.process, GaussianProcess)
         cautious = problem.with_likelihood(law.cautious(problem.likelihood))
         points, weights = _candidates(cautious, np.random.default_rng([*seed, first]))
         chosen = _most_informative(

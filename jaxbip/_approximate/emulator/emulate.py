@@ -1,62 +1,76 @@
 """Run a simulator where a design says, and fit an emulator."""
 
-import contextlib
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 
-import numpy as np
 from numpy.typing import ArrayLike
-from tqdm import tqdm
 
 from ..._core.inputs import KeyLike, PyTree, as_count, as_key, check_choice, key_words
 from ..._core.module import remembered
 from ..._modes.search import check_concrete
 from ..._priors.format_1 import as_checkpointed
-from ..._problem.identity import digest, run_identity
+from ..._problem.identity import digest
 from ..._problem.likelihood import DataLikelihood
 from ..._problem.problem import InverseProblem, check_problem
-from ..._runtime.checkpoint import Checkpoint, opened
 from ..._runtime.files import PathLike, provenance
 from ..._runtime.progress import progress_bar
-from .design import Plan, planner
+from .budget import extended, opened_runs
+from .design import planner
 from .emulator import Emulator
-from .fit import Fit, fitted
+from .ensemble_design import EnsembleDesign
+from .fit import MOST_RUNS, Fit, fitted, is_reducible
+from .kalman import refusal, usual_members
 from .process import SMOOTHNESS
-from .runs import Runs
+from .runs import EnsembleRuns, Runs
 
-_MOST_RUNS = 4096  # each step of a fit costs their cube
-_MOST_UNKNOWNS = 64  # each has a length scale to fit, and so few runs could not cover more
+_MANY_UNKNOWNS = 8  # from here on, runs that fill the prior leave too few near the posterior
+_MOST_UNKNOWNS = 256  # the most runs are then only five Kalman rounds
+_MOST_LENGTHS = (
+    64  # unknowns that each have a length scale to fit; so few runs could not cover more
+)
 
 
 def emulate(
     problem: InverseProblem,
-    runs: int,
+    runs: int | EnsembleRuns,
     *,
     key: KeyLike = 0,
     target: str | None = None,
     design: str = "sequential",
     kernel: str = "auto",
-    finished: tuple[PyTree, ArrayLike] | None = None,
+    finished: tuple[PyTree, ArrayLike] | EnsembleRuns | None = None,
     checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> Emulator:
     """Replace the model by a Gaussian process over white coordinates, fitted to a few runs.
 
     With the same problem and arguments, a larger budget continues from the runs of a smaller one.
+    From eight unknowns on, and for an ensemble's runs, the process for a forward model is a linear
+    trend plus a function of the directions that matter to the data, fitted near the posterior.
 
     Args:
         problem: an `InverseProblem` with the exact model.
-        runs: the budget, which counts failed and `finished` runs.
+        runs: the budget, which counts failed and `finished` runs. Or the result of
+            `ensemble_kalman`, whose runs are then the whole design.
         target: "forward", the default where there is a forward model, or "potential".
         design: "sequential" starts from a few Sobol points, then adds batches where they teach
-            most about the posterior. "sobol" and "grid" fill the prior.
+            most about the posterior. From eight unknowns on, it makes the rounds of
+            `ensemble_kalman` if that takes the problem. "sobol" and "grid" fill the prior.
         kernel: "matern32", "matern52" or "squared-exponential". "auto" takes whichever of the last
-            two has the higher marginal likelihood.
-        finished: your own runs, as a pair of values of u and the forward model's outputs.
+            two fits better.
+        finished: your own runs, as a pair of values of u and the forward model's outputs; or the
+            result of `ensemble_kalman`, whose rounds then go on.
         checkpoint: a folder that keeps the runs. The same call resumes; more `runs` extend it.
         progress: whether to show a progress bar.
     """
     check_problem(problem := as_checkpointed(problem, checkpoint))
     check_concrete(problem)
+    if isinstance(runs, EnsembleRuns):
+        if finished is not None:
+            raise ValueError("runs must be a number if finished is given, got an ensemble")
+        finished, runs = runs, runs.runs
+    of_ensemble, size = isinstance(finished, EnsembleRuns), problem.prior.dimension
+    if isinstance(finished, EnsembleRuns):
+        finished = finished.inputs, finished.outputs
     budget, key = as_count(runs, "runs", minimum=2), as_key(key)
     if target is None:
         target = "potential" if problem.forward is None else "forward"
@@ -64,10 +78,13 @@ def emulate(
     check_choice(target, "target", ["forward", "potential"] if plain else ["potential"])
     check_choice(design, "design", ["sequential", "sobol", "grid"])
     check_choice(kernel, "kernel", ["auto", *SMOOTHNESS])
-    if budget > _MOST_RUNS or problem.prior.dimension > _MOST_UNKNOWNS:
+    reduces = target == "forward" and (of_ensemble or size >= _MANY_UNKNOWNS)
+    in_rounds = reduces and design == "sequential" and refusal(problem) is None
+    most = _MOST_UNKNOWNS if in_rounds and budget >= usual_members(size) else _MOST_LENGTHS
+    if budget > MOST_RUNS or size > most:
         raise ValueError(
-            f"an emulator takes at most {_MOST_RUNS} runs and {_MOST_UNKNOWNS} unknowns, got "
-            f"{budget} and {problem.prior.dimension}"
+            f"an emulator takes at most {MOST_RUNS} runs and {_MOST_LENGTHS} unknowns, or "
+            f"{_MOST_UNKNOWNS} with three runs for each in Kalman rounds; got {budget} and {size}"
         )
     if problem.forward is not None and not plain:
         raise ValueError("emulate needs the exact problem, got a sketch or another approximation")
@@ -78,11 +95,11 @@ def emulate(
         )
     names = ["matern52", "squared-exponential"] if kernel == "auto" else [kernel]
 
-    def fit(made: Runs) -> Fit:
-        return fitted(problem, made, target == "potential", [SMOOTHNESS[name] for name in names])
+    def fit(made: Runs, reduced: bool = False) -> Fit:
+        smoothnesses = [SMOOTHNESS[name] for name in names]
+        return fitted(problem, made, target == "potential", smoothnesses, reduced)
 
-    nothing = Runs(np.zeros((0, problem.prior.dimension)), np.zeros((0, 0)))
-    start = nothing if finished is None else Runs.given(problem, finished)
+    start = Runs.none(problem) if finished is None else Runs.given(problem, finished)
     if len(start) > budget:
         raise ValueError(f"runs must count the {len(start)} finished ones, got {budget}")
     seed, fitting = key_words(key), {"target": target, "kernel": kernel}
@@ -92,64 +109,17 @@ def emulate(
         "sobol": {},
     }
     settings = {"design": design, "finished": digest(start.outputs), **choices[design]}
-    name = "runs", *seed, digest(start.inputs), *settings.values()
+    name = "runs", *seed, digest(start.inputs), of_ensemble, *settings.values()
     # It holds the longest design that a call with these settings has made so far.
     longest = remembered(problem, name, lambda: [start])
     plan = planner(problem, design, budget, len(start), seed, fit)
-
-    def identity() -> dict[str, object]:
-        own = settings | {"finished points": start.inputs}
-        parts = run_identity("emulator", key, problem, **own)
-        return parts | {
-            "simulator": parts["simulator"]._replace(repeated=not problem.traits.expensive)
-        }
-
-    with opened(checkpoint, identity) as kept, progress_bar(budget, "runs", progress) as bar:
-        _check_stored(problem, kept, nothing)
-        made = _extended(longest, problem, plan, start, budget, kept, bar)
-    law, used, _ = fit(made)
+    if in_rounds:
+        plan = EnsembleDesign(problem, usual_members(size), seed, 0 if of_ensemble else len(start))
+    own = settings | {"finished points": start.inputs}
+    with (
+        opened_runs(checkpoint, "emulator", key, problem, own) as kept,
+        progress_bar(budget, "runs", progress) as bar,
+    ):
+        made = extended(problem, plan, start, budget, kept, bar, longest)
+    law, used, _ = fit(made, reduces and is_reducible(made))
     return Emulator(problem, law, made, used, provenance(key))
-
-
-def _check_stored(problem: InverseProblem, kept: Checkpoint, nothing: Runs) -> None:
-    """Repeat a simulator's first and last stored runs, or all those of an unproven program."""
-    if kept.is_proven and not problem.traits.expensive:
-        return
-    stored = sum((Runs(**record) for record in kept.stored("runs")), nothing)
-    if not len(stored := stored[~stored.failed]):
-        return
-    if problem.traits.expensive or kept.is_opaque:
-        stored = stored[np.unique([0, len(stored) - 1])]
-    own = sum(Runs.as_they_finish(problem, stored.inputs, recall=False), nothing)
-    part = "simulator" if problem.traits.expensive else "model or noise"
-    kept.require_outputs(part, stored.outputs, own.outputs)
-
-
-def _extended(
-    longest: list[Runs],
-    problem: InverseProblem,
-    plan: Plan,
-    made: Runs,
-    budget: int,
-    kept: Checkpoint,
-    bar: tqdm,
-) -> Runs:
-    """Spend the budget on runs from the checkpoint, then earlier calls, then the model."""
-    total = budget - len(made)
-
-    def further_runs() -> Generator[Runs, None, None]:
-        if len(longest[0]) > len(made):
-            yield longest[0][len(made) : budget]
-        while len(inputs := plan(made)[: budget - len(made)]):
-            yield from Runs.as_they_finish(problem, inputs)
-
-    def step(done: int, _: None) -> tuple[int, dict[str, np.ndarray], None]:
-        runs = next(fresh, made[:0])  # a grid may leave part of the budget unused
-        return len(runs) or total - done, vars(runs), None
-
-    with contextlib.closing(further_runs()) as fresh:
-        for record in kept.resumed("runs", total, step, overshoot=True):
-            made += Runs(**record)
-            longest[0] = max(longest[0], made, key=len)
-            bar.update(len(made) - bar.n)
-    return made[:budget]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.inputs import Array, KeyLike, PyTree, as_count, child_key, host_generator
+from ..._core.inputs import Array, KeyLike, PyTree, as_count, child_key, host_generator, on_device
 from ..._core.tables import Table
 from ..._distance.density import density_at
 from ..._distance.estimators import pooled_weights, squared_distance
@@ -18,10 +18,13 @@ from ..._problem.random_problem import RandomProblem
 from ..._runtime import files as netcdf
 from ..._runtime.results import Result
 from .design import TEMPERED_POWER, particles
+from .kalman import refusal
 from .law import Emulation
 from .process import SMOOTHNESS
+from .reduced import ReducedProcess
 from .runs import Runs
 from .saved import emulator_groups
+from .surrogate import Surrogate
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 _NORMAL_95 = 1.96  # a standard normal variable lies within this with probability 0.95
 _PROVENANCE_BYTES = 512  # it is padded to one length, so that emulators share programs
 _SPREAD_POWERS = (1, TEMPERED_POWER) * 8  # independent sets of particles, 4096 in all
+_SPREAD_CHAINS = 256, 8, 4  # lanes, draws and stages of warm-up; it needs only 20% accuracy
 
 
 class Emulator(Result, RandomProblem):
@@ -41,7 +45,8 @@ class Emulator(Result, RandomProblem):
         exact: the problem with the simulator.
         outputs: the model's output in each run, or Phi if there is no forward model.
         white_points: the runs' inputs in white coordinates; `points` gives them as values of u.
-        used: whether the process is fitted to each run. It omits failures, repeats and blow-ups.
+        used: whether the process is fitted to each run. It omits failures, repeats and blow-ups,
+            and if it is reduced, the runs far from the posterior.
     """
 
     law: Emulation
@@ -59,7 +64,8 @@ class Emulator(Result, RandomProblem):
         origin: dict[str, str],
     ):
         self.origin = np.frombuffer(json.dumps(origin).encode().ljust(_PROVENANCE_BYTES), np.uint8)
-        self.exact, self.law, self.white_points, self.used = exact, law, runs.inputs, used
+        self.law = jax.tree.map(on_device, law)
+        self.exact, self.white_points, self.used = exact, runs.inputs, used
         shape = getattr(getattr(exact.likelihood, "observations", None), "prediction_shape", ())
         self.outputs = runs.outputs.reshape(len(runs), *shape)
 
@@ -67,10 +73,14 @@ class Emulator(Result, RandomProblem):
         target = "potential" if self.law.of_potential else "forward model"
         smoothness = float(self.law.process.smoothness)
         kernel = next(name for name, value in SMOOTHNESS.items() if value == smoothness)
-        return [
+        lines: list[str | Table] = [
             f"Emulator of the {target}: a {kernel} process fitted to {int(np.sum(self.used))} of "
             f"{self.runs} runs ({self.failures} failed)"
         ]
+        if isinstance(self.law.process, ReducedProcess):
+            size, kept = self.law.process.directions.shape
+            lines.append(f"It is linear in {size} unknowns, and nonlinear in {kept} directions")
+        return lines
 
     @property
     def points(self) -> PyTree:
@@ -103,6 +113,8 @@ class Emulator(Result, RandomProblem):
         return self.exact.with_likelihood(self.law.likelihood(self.exact.likelihood, None))
 
     def stand_in(self, key: KeyLike, realisations: int) -> InverseProblem:
+        if isinstance(self.law.process, ReducedProcess):
+            return self.mean  # the marginal would factorise a matrix of many components each time
         return self.exact.with_likelihood(self.law.cautious(self.exact.likelihood))
 
     def predict(self, u: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -125,16 +137,25 @@ class Emulator(Result, RandomProblem):
         If the process is calibrated, the exact posterior lies about this far from one of them.
         """
         generator, count = host_generator(key), as_count(realisations, "realisations", minimum=2)
-        base = self.stand_in(key, 1)
-        # Half come from a tempered posterior, as sample posteriors differ most in minor modes.
-        points = particles(base, generator, _SPREAD_POWERS)
-        own = density_at(base, points).log_likelihood
-        log_base = pooled_weights((TEMPERED_POWER - 1) * own)[0] - own
+        points, log_base = self._integration_points(generator)
         numbered = self.realisations(child_key(generator), paired=False)
-        table = numbered.table(np.arange(count), Points(base.prior.to_u_rows(points)))
+        table = numbered.table(np.arange(count), Points(self.exact.prior.to_u_rows(points)))
         log_weights = log_base - table
         squares = squared_distance(log_weights, np.roll(log_weights, 1, axis=0))
         return float(np.sqrt(squares.mean()))
+
+    def _integration_points(self, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return white points around the posterior, and the log weights that make them the prior."""
+        if isinstance(self.law.process, ReducedProcess) and refusal(self.exact) is None:
+            runs = Runs(np.asarray(self.white_points), np.reshape(self.outputs, (self.runs, -1)))
+            surrogate = Surrogate(self.exact, self.law.process, runs[np.asarray(self.used)])
+            points = np.vstack(surrogate.chains(*_SPREAD_CHAINS, generator))
+            return points, surrogate.misfit(points)[0]
+        base = self.stand_in(0, 1)
+        # Half come from a tempered posterior, as sample posteriors differ most in minor modes.
+        points = particles(base, generator, _SPREAD_POWERS)
+        own = density_at(base, points).log_likelihood
+        return points, pooled_weights((TEMPERED_POWER - 1) * own)[0] - own
 
 
 class _LeaveOneOutArrays(NamedTuple):

@@ -1,4 +1,7 @@
-"""Fit a Gaussian process to a simulator's runs, by maximising its marginal likelihood."""
+"""Fit a Gaussian process to a simulator's runs, by maximising its marginal likelihood.
+
+For tens of unknowns, `reduction.py` fits the runs that are chosen here.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import linalg
+from scipy import special
 
 from ..._core.inputs import epsilon
 from ..._core.products import product
@@ -15,18 +19,23 @@ from ..._problem.problem import InverseProblem
 from ..._problem.reduced import gaussian_observations
 from ..._runtime.batch import gradients_of, map_rows
 from ..._runtime.resources import power_of_two_above
+from .kalman import spans
 from .law import Emulation, observations_of
-from .process import GaussianProcess, correlation
+from .process import LEAST_NUGGET, NEGLIGIBLE, GaussianProcess, correlation
+from .reduction import fit_reduced
 from .runs import Runs
 
+MOST_RUNS = 4096  # each step of a fit costs their cube
+
+_RUNS_PER_SLOPE = 1.5  # with fewer, the trend leaves too little to tell its own error by
+_RAREST = 1e-3  # the chance that a Gaussian's draw lies beyond its edge
+_REACH = 2.0  # in squared distances of that edge: runs further out teach little, and cost accuracy
 _OUTLIER = 1e4  # times the typical deviation: no stationary process could follow such a run
 _TYPICAL = 0.9  # the quantile of the runs' deviations that counts as typical
 _UNITS_PER_SD = 100  # without a known noise, a hundredth of an output's spread is taken to matter
-_NEGLIGIBLE = 1e-3  # in units: a smaller principal component cannot affect the posterior
 _MOST_COMPONENTS = 64  # each adds to the cost of every prediction
 _LEAST_CAPACITY = 64  # runs are padded to this many, so that small designs share a program
 _LEAST_WIDTH = 16  # and components to this many
-_LEAST_NUGGET = 64  # roundings for each run, which keep the Cholesky factorisation from failing
 _MOST_NUGGET = 0.1  # beyond it the fit would explain a deterministic model as noise
 _NUGGET_SLOPE = 4  # its logit for each unit of x, since it spans more decades than the lengths do
 _LOG_LENGTH_RANGE = 5  # length scales stay within a factor e^5 of the inputs' spread
@@ -45,9 +54,18 @@ class Fit(NamedTuple):
 
 
 def fitted(
-    problem: InverseProblem, runs: Runs, of_potential: bool, smoothnesses: list[float]
+    problem: InverseProblem,
+    runs: Runs,
+    of_potential: bool,
+    smoothnesses: list[float],
+    reduced: bool = False,
+    rounding: float | None = None,
 ) -> Fit:
-    """Fit the forward model or the potential, leaving out failed runs, repeats and blow-ups."""
+    """Fit the forward model or the potential, leaving out failed runs, repeats and blow-ups.
+
+    A `reduced` process, which needs runs that are `is_reducible`, also leaves out those far from the
+    posterior. `rounding` is that of its evaluation, if that is not by JAX.
+    """
     values = runs.outputs
     if of_potential and problem.forward is not None:
         values = map_rows(_misfit, problem, (runs.inputs, values))[:, None].astype(float)
@@ -62,10 +80,52 @@ def fitted(
         ) from cause
     deviations = np.abs(values - np.median(values[used], axis=0)).max(axis=1)
     typical = np.quantile(deviations[used], _TYPICAL, method="lower")
-    used &= deviations <= _OUTLIER * (typical or np.inf)
-    units = np.ones(1) if of_potential else _units(problem, values[used])
-    process = fit_process(runs.inputs[used], values[used], units, smoothnesses)
-    return Fit(Emulation(process, problem.prior, of_potential), used, units)
+    sound = used & (deviations <= _OUTLIER * (typical or np.inf))
+    if reduced:
+        choices = [sound, used, ~runs.failed]
+        if is_reducible(runs[sound]):
+            choices.insert(0, sound.copy())
+            choices[0][sound] = _near_posterior(problem, runs[sound])
+        sound = next(choice for choice in choices if is_reducible(runs[choice]))
+    units = np.ones(1) if of_potential else _units(problem, values[sound])
+    regression = runs.inputs[sound], values[sound], units, smoothnesses
+    process = (
+        fit_reduced(*regression, rounding or epsilon()) if reduced else fit_process(*regression)
+    )
+    return Fit(Emulation(process, problem.prior, of_potential), sound, units)
+
+
+def fewest_runs(dimension: int) -> int:
+    """Return how many runs a reduced process needs."""
+    return math.ceil(_RUNS_PER_SLOPE * dimension) + 3
+
+
+def is_reducible(runs: Runs) -> bool:
+    """Say whether enough runs succeeded, in all directions, for a reduced process."""
+    inputs = runs.inputs[~runs.failed]
+    return len(inputs) >= fewest_runs(inputs.shape[1]) and spans(inputs)
+
+
+def _near_posterior(problem: InverseProblem, runs: Runs) -> np.ndarray:
+    """Mark the runs that lie around the most probable half, or around the latest quarter.
+
+    The latest are where the last emulator put the posterior, so they correct it if it was wrong.
+    """
+    (count, size), near = runs.inputs.shape, np.zeros(len(runs), bool)
+    energies = map_rows(_energy, problem, (runs.inputs, runs.outputs))
+    fewest = 2 * fewest_runs(size)
+    edge = _REACH * special.chdtri(size, _RAREST) / special.chdtri(size, 0.5)
+    best, latest = np.argsort(energies), np.arange(count)[::-1]
+    for rows in (best[: max(count // 2, fewest)], latest[: max(count // 4, fewest)]):
+        offsets = (runs.inputs - runs.inputs[rows].mean(axis=0)) / runs.inputs.std(axis=0)
+        inverse = np.linalg.pinv(np.linalg.qr(offsets[rows], mode="r"))
+        squares = np.sum((offsets @ inverse) ** 2, axis=1)
+        near |= squares <= edge * np.median(squares[rows])
+    return near
+
+
+def _energy(problem: InverseProblem, row: tuple[jax.Array, jax.Array]) -> jax.Array:
+    return _misfit(problem, row) - problem.prior.white_log_density(row[0])
 
 
 def _units(problem: InverseProblem, outputs: np.ndarray) -> np.ndarray:
@@ -94,7 +154,7 @@ def fit_process(
     """
     count, centre = len(inputs), outputs.mean(axis=0)
     scores, sizes, axes = np.linalg.svd((outputs - centre) / units, full_matrices=False)
-    rank = min(_MOST_COMPONENTS, int(np.sum(sizes > _NEGLIGIBLE * math.sqrt(count))))
+    rank = min(_MOST_COMPONENTS, int(np.sum(sizes > NEGLIGIBLE * math.sqrt(count))))
     width = power_of_two_above(min(outputs.shape[1], max(rank, _LEAST_WIDTH)))
     spare = max(_LEAST_CAPACITY, power_of_two_above(count)) - count
     scores = np.pad(scores[:, :rank], ((0, spare), (0, width - rank)))
@@ -126,7 +186,7 @@ class _Regression(NamedTuple):
 
     def settings(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the length scales and the nugget."""
-        least = _LEAST_NUGGET * epsilon() * jnp.sum(self.present)
+        least = LEAST_NUGGET * epsilon() * jnp.sum(self.present)
         nugget = least + (_MOST_NUGGET - least) * jax.nn.sigmoid(_NUGGET_SLOPE * x[0])
         return self.spread * jnp.exp(
             _LOG_LENGTH_RANGE * jnp.tanh(x[1:] / _LOG_LENGTH_RANGE)

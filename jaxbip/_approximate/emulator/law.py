@@ -19,7 +19,8 @@ from ..._problem.law import Law
 from ..._problem.likelihood import DataLikelihood, Likelihood, infinite_if_invalid
 from ..._problem.observations import Observations
 from ..._problem.reduced import gaussian_observations
-from .process import FEATURES, GaussianProcess, Path
+from .process import GaussianProcess, Path
+from .reduced import ReducedProcess
 
 _CAUTION = 2.0  # in standard deviations: a potential that much lower is still plausible
 
@@ -27,7 +28,7 @@ _CAUTION = 2.0  # in standard deviations: a potential that much lower is still p
 class Emulation(Law):
     """A Gaussian process over white coordinates, in place of the forward model or the potential."""
 
-    process: GaussianProcess
+    process: GaussianProcess | ReducedProcess
     prior: ProductPrior
     of_potential: bool = eqx.field(static=True)
 
@@ -62,9 +63,7 @@ class Emulation(Law):
 
     @property
     def noise_size(self) -> int:
-        process = self.process
-        per_feature = len(process.lengths) + len(process.loadings) + 1
-        return FEATURES * per_feature + process.weights.size
+        return self.process.path_size
 
     @property
     def light_tailed(self) -> bool:
@@ -78,7 +77,7 @@ class Emulation(Law):
 class _Emulated(ForwardModel):
     """The process's mean as a function of u or, if there is a `path`, that draw."""
 
-    process: GaussianProcess
+    process: GaussianProcess | ReducedProcess
     prior: ProductPrior
     path: Path | None
     shape: Shape = eqx.field(static=True)

@@ -19,6 +19,8 @@ from ..._core.products import product
 
 SMOOTHNESS = {"matern32": 1.5, "matern52": 2.5, "squared-exponential": math.inf}
 FEATURES = 512  # in a draw; its covariance is exact with any number, and more make it more Gaussian
+NEGLIGIBLE = 1e-3  # in units: a smaller principal component cannot affect the posterior
+LEAST_NUGGET = 64  # roundings for each run, which keep the Cholesky factorisation from failing
 # The features' frequencies are drawn at several scales, in units of one over the length scale.
 _SCALES = 16  # enough that neighbouring scales overlap
 _LOWEST_SCALE = 0.7  # a little inside the bulk of the spectrum
@@ -103,6 +105,11 @@ class GaussianProcess(Module):
             waves + product(self._correlation_with_runs(x), path.weights), self.loadings
         )
 
+    @property
+    def path_size(self) -> int:
+        """How many numbers a draw holds."""
+        return FEATURES * (len(self.lengths) + len(self.loadings) + 1) + self.weights.size
+
     def left_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each run's outputs less their prediction from the others, and the sd of that."""
         present, loadings = np.asarray(self.present) > 0, np.asarray(self.loadings)
@@ -116,10 +123,14 @@ def correlation(smoothness: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 
     `smoothness` is one of the values in `SMOOTHNESS`. It may be traced, so all share one program.
     """
-    squared = jnp.sum((a[:, None] - b) ** 2, axis=-1)
-    is_matern = jnp.isfinite(smoothness)
+    return correlation_at(smoothness, jnp.sum((a[:, None] - b) ** 2, axis=-1))
+
+
+def correlation_at(smoothness: jax.Array, squared: jax.Array) -> jax.Array:
+    """Return the correlation at these squared distances."""
+    is_matern, tiny = jnp.isfinite(smoothness), jnp.finfo(squared.dtype).tiny ** 0.5
     # The tiny term keeps the derivative finite at distance zero.
-    r = jnp.sqrt(2 * jnp.where(is_matern, smoothness, 1) * squared + jnp.finfo(a.dtype).tiny ** 0.5)
+    r = jnp.sqrt(2 * jnp.where(is_matern, smoothness, 1) * squared + tiny)
     polynomial = jnp.where(is_matern, 1 + r + (smoothness > 2) * r**2 / 3, 1)
     return polynomial * jnp.exp(-jnp.where(is_matern, r, squared / 2))
 

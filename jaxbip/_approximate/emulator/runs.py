@@ -16,6 +16,26 @@ from ..._runtime.batch import map_rows
 from .law import observations_of
 
 
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class EnsembleRuns:
+    """The part of an ensemble's result that `emulate` takes as its design.
+
+    Attributes:
+        inputs: the values of u at which the model ran, in order along a first axis.
+        outputs: the model's output in each run, which is not finite if the run failed.
+        rounds: how many batches the runs took, each of which could run in parallel.
+    """
+
+    inputs: PyTree
+    outputs: np.ndarray
+    rounds: int
+
+    @property
+    def runs(self) -> int:
+        """The number of runs, including those that failed."""
+        return len(self.outputs)
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """White inputs, with flat outputs of the forward model or, if there is none, the potential.
@@ -25,6 +45,11 @@ class Runs:
 
     inputs: np.ndarray
     outputs: np.ndarray
+
+    @classmethod
+    def none(cls, problem: InverseProblem) -> "Runs":
+        """Return no runs at all, to which others can be added."""
+        return cls(np.zeros((0, problem.prior.dimension)), np.zeros((0, 0)))
 
     @classmethod
     def at(cls, problem: InverseProblem, inputs: np.ndarray) -> "Runs":
@@ -73,8 +98,8 @@ class Runs:
         return Runs(self.inputs[rows], self.outputs[rows])
 
     def __add__(self, other: "Runs") -> "Runs":
-        if not len(self):
-            return other
+        if not len(self) or not len(other):
+            return self if len(self) else other
         return Runs(
             np.vstack([self.inputs, other.inputs]), np.vstack([self.outputs, other.outputs])
         )

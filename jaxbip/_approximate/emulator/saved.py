@@ -22,6 +22,7 @@ from ..._problem.problem import InverseProblem, check_problem
 from ..._runtime import files as netcdf
 from .law import Emulation
 from .process import GaussianProcess
+from .reduced import ReducedProcess
 from .runs import Runs
 
 if TYPE_CHECKING:
@@ -32,10 +33,6 @@ if TYPE_CHECKING:
 _DATA_RTOL = 1e-6  # the same data may have been held in single precision
 _PRIOR_RTOL = 1e-4  # the prior's map to u may have been computed in it
 _PRIOR_ATOL = 1e-6  # likewise, for values near zero
-_PROCESS = (
-    *("inputs", "present", "centre", "loadings", "smoothness"),
-    *("lengths", "nugget", "inverse_root", "weights"),
-)
 
 
 def emulator_groups(emulator: "Emulator") -> dict[str, Any]:
@@ -50,7 +47,7 @@ def emulator_groups(emulator: "Emulator") -> dict[str, Any]:
     groups = {
         "runs": netcdf.variables(runs, "run"),
         "points": netcdf.variables(exact.prior.named(emulator.points), "run"),
-        "process": netcdf.variables({name: getattr(law.process, name) for name in _PROCESS}),
+        "process": netcdf.variables(vars(law.process)),
         "problem": netcdf.variables(facts),
     }
     blocks = [_block_parameters(*item) for item in exact.prior.named(exact.prior.blocks).items()]
@@ -90,7 +87,8 @@ def emulator_parts(
         np.asarray(problem.data), facts["data"], _DATA_RTOL, 0, equal_nan=True
     ):
         raise ValueError("problem must have the data that the emulator was saved with")
-    fitted = GaussianProcess(**jax.tree.map(on_device, process))
+    kind = ReducedProcess if "directions" in process else GaussianProcess
+    fitted = kind(**jax.tree.map(on_device, process))
     law, outputs = Emulation(fitted, problem.prior, bool(facts["of_potential"])), runs["outputs"]
     made = Runs(runs["white_points"], outputs.reshape(len(outputs), -1))
     return problem, law, made, runs["used"], netcdf.provenance_of(tree)
