@@ -10,7 +10,7 @@ import numpy as np
 from .._approximate.emulator.budget import Plan, extended, opened_runs
 from .._approximate.emulator.ensemble_design import EnsembleDesign, surrogate_of
 from .._approximate.emulator.fit import fewest_runs
-from .._approximate.emulator.kalman import Replay, refusal, residuals, usual_members
+from .._approximate.emulator.kalman import Replay, refusal, usual_members
 from .._approximate.emulator.law import observations_of
 from .._approximate.emulator.runs import Runs
 from .._core.inputs import KeyLike, as_count, as_key, check_choice, host_generator, key_words
@@ -55,8 +55,8 @@ def ensemble_kalman(
     emulate, sample" (2021). The last runs are made at the draws, to measure the error.
 
     The result is exact for a linear model, and otherwise approximate. It follows one mode. A
-    failed run counts as zero likelihood only where failures show a pattern. For the exact posterior,
-    call `sample(emulate(problem, result), key=key, method="delayed-acceptance")`.
+    failed run counts as zero likelihood only where failures show a pattern. For the exact
+    posterior, call `sample(emulate(problem, result), key=key, method="delayed-acceptance")`.
 
     Args:
         problem: an `InverseProblem` with a forward model, a proper prior and a `GaussianNoise`.
@@ -115,22 +115,13 @@ def _sampled(
 
     (chains, draws), group = recorder.shape, math.ceil(_LANES / recorder.shape[0])
     length = SEGMENT * math.ceil(draws / (SEGMENT * group))
-    if surrogate.is_gaussian:
-        white = surrogate.chains(chains, draws, _WARMUP, host_generator(key, budget))
-        group = 1
-    else:
-        lanes = surrogate.chains(chains * group, length, _WARMUP, host_generator(key, budget))
-        white = in_turns(lanes, group)[:, :draws]
-
-    flat = np.vstack(white)
-    spots = flat[np.linspace(0, len(flat) - 1, checks).astype(int)]
-    first = len(made)
+    generator, first = host_generator(key, budget), len(made)
+    lanes = surrogate.chains(chains * group, length, _WARMUP, generator)
+    white, spots = in_turns(lanes, group)[:, :draws], lanes[:checks, -1]
+    if surrogate.is_gaussian:  # drawn in their final shape, they have exactly the right moments
+        white, group = surrogate.chains(chains, draws, 0, generator), 1
     made = spend(lambda made: spots[len(made) - first :], made, budget, f"checks-{budget}")
-    checked = made[first:][~made[first:].failed]
-    error = math.inf
-    if len(checked) > 1:
-        exact = np.sum(residuals(problem, checked.outputs) ** 2, axis=1) / 2
-        error = float(np.std(exact - surrogate.misfit(checked.inputs)[0], ddof=1))
+    error = surrogate.error(made[first:])
 
     recorder.absorb(recorder.digest(white, 0, recorder.start(None, Checkpoint()))[0])
     summary = {"evaluations": len(made), "lanes": group, "provenance": provenance(key)}

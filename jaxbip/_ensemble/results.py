@@ -44,7 +44,7 @@ class EnsembleKalman(EnsembleRuns, Samples):
         return [
             *super().parts(),
             _summary(self, self.failures),
-            f"approximate for a nonlinear model: at the draws, Phi is off by an sd of {self.error:.2g}",
+            f"approximate for a nonlinear model; the error in Phi has an sd of {self.error:.2g}",
         ]
 
     def to_xarray(self) -> "DataTree":

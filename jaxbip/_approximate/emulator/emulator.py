@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _NORMAL_95 = 1.96  # a standard normal variable lies within this with probability 0.95
 _PROVENANCE_BYTES = 512  # it is padded to one length, so that emulators share programs
 _SPREAD_POWERS = (1, TEMPERED_POWER) * 8  # independent sets of particles, 4096 in all
-_SPREAD_CHAINS = 256, 8, 4  # lanes, draws and stages of warm-up; it needs only 20% accuracy
+_SPREAD_CHAINS = 128, 8, 4  # lanes, draws and stages of warm-up; it needs only 20% accuracy
 
 
 class Emulator(Result, RandomProblem):
@@ -117,6 +117,14 @@ class Emulator(Result, RandomProblem):
             return self.mean  # the marginal would factorise a matrix of many components each time
         return self.exact.with_likelihood(self.law.cautious(self.exact.likelihood))
 
+    @property
+    def screen_kernel(self) -> str | None:
+        """The kernel that delayed acceptance runs on it by default, if not the usual one.
+
+        A random walk hardly moves in a curved posterior with tens of unknowns.
+        """
+        return "nuts" if isinstance(self.law.process, ReducedProcess) else None
+
     def predict(self, u: PyTree) -> tuple[jax.Array, jax.Array]:
         """Return the mean and the standard deviation of the emulated outputs or potential at u."""
         return _predict(self.law, self.exact.likelihood, self.exact.prior.as_point(u))
@@ -145,11 +153,11 @@ class Emulator(Result, RandomProblem):
         return float(np.sqrt(squares.mean()))
 
     def _integration_points(self, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return white points around the posterior, and the log weights that make them the prior."""
+        """Return white points around the posterior, with log weights that make them the prior."""
         if isinstance(self.law.process, ReducedProcess) and refusal(self.exact) is None:
             runs = Runs(np.asarray(self.white_points), np.reshape(self.outputs, (self.runs, -1)))
             surrogate = Surrogate(self.exact, self.law.process, runs[np.asarray(self.used)])
-            points = np.vstack(surrogate.chains(*_SPREAD_CHAINS, generator))
+            points = np.concatenate(surrogate.chains(*_SPREAD_CHAINS, generator))
             return points, surrogate.misfit(points)[0]
         base = self.stand_in(0, 1)
         # Half come from a tempered posterior, as sample posteriors differ most in minor modes.

@@ -63,8 +63,8 @@ def fitted(
 ) -> Fit:
     """Fit the forward model or the potential, leaving out failed runs, repeats and blow-ups.
 
-    A `reduced` process, which needs runs that are `is_reducible`, also leaves out those far from the
-    posterior. `rounding` is that of its evaluation, if that is not by JAX.
+    A `reduced` process, which needs runs that are `is_reducible`, also leaves out those far from
+    the posterior. `rounding` is that of its evaluation, if that is not by JAX.
     """
     values = runs.outputs
     if of_potential and problem.forward is not None:

@@ -35,14 +35,14 @@ def refusal(problem: InverseProblem) -> str | None:
     if observations is None:
         return "the exact model with a GaussianNoise, got other noise or an approximation"
     if observations.fixed is None:
-        return "noise of a known size, got a GaussianNoise that depends on u"
+        return "noise of a known size, got one that depends on u; `emulate` takes that"
     if observations.is_complex:
         return "real outputs, got complex ones; return the real and imaginary parts separately"
     return None if problem.prior.is_proper else "a proper prior to start from, got an improper one"
 
 
 def usual_members(dimension: int) -> int:
-    """Return half as many again as the mirrored pairs that a regression needs, in case of failures."""
+    """Return enough for 1.5 times the mirrored pairs that a regression needs, as some may fail."""
     return 2 * (dimension + dimension // 2 + 2)
 
 

@@ -30,7 +30,7 @@ def hamiltonian_chains(
     The factor enters only the acceptance, so it may have sharp edges. `warmup` counts stages.
     """
     (lanes, size), step = starts.shape, _FIRST_STEP
-    state = starts, *energy(starts)
+    state: tuple[np.ndarray, ...] = starts, *energy(starts)
 
     def transition() -> tuple[tuple[np.ndarray, ...], float]:
         """Return the next state, and the mean chance of acceptance but for the factor."""

@@ -21,7 +21,9 @@ _TUNING_RUNS = 448  # a trial fit to this many takes a hundredth of a second
 _ANCHORS = 256  # the variance then costs about as much as the mean
 _RUNS_PER_UNKNOWN = 4  # at least, for either, so that the trend leaves most of them free
 _JACOBIANS = 96  # their mean needs no great accuracy
-_POWERS = 0.5, 0.5, 0.25  # of the eigenvalues, as inverse lengths, in turn; the last is a hedge
+_POWERS = 0.5, 0.25  # of the eigenvalues, as inverse lengths; the second trusts them less
+_PROGRESS = 0.7  # a refit that leaves more than this share of the squared error is the last
+_MOST_REFITS = 8  # for each power; they seldom make progress for so long
 _IGNORED_SHARE = 0.01  # of the squared error, that the ignored directions may add
 _SCALES = 2.0 ** np.arange(-5, 4)  # the runs' RMS radius in lengths: from a polynomial to bumps
 _NUGGETS = 7  # from the least to one, evenly in the logarithm
@@ -91,7 +93,7 @@ def fit_reduced(
     anchored, z = _kriging(x[rows], scores[rows], *setting), x @ fit.projection
     variances = _variances(anchored, x, rows)
     errors, trend = fit.weights / fit.precisions[:, None], fit.trend @ loadings
-    amplitudes = np.sqrt(np.sum(errors**2, axis=0) / np.sum(variances)) if rank else np.ones(1)
+    amplitudes = np.sqrt(np.mean(errors**2 / variances[:, None], axis=0)) if rank else np.ones(1)
     fields: dict[str, Any] = {
         "origin": origin,
         "spread": spread,
@@ -174,14 +176,18 @@ def _tuned(
 
     best = best_for(np.eye(x.shape[1]), smoothnesses[-1])
     for power in _POWERS:
-        best = better(best, best_for(_active_directions(x, best, power), best.smoothness))
+        for _ in range(_MOST_REFITS):
+            before = best.error
+            best = better(best, best_for(_active_directions(x, best, power), best.smoothness))
+            if best.error > _PROGRESS * before:
+                break
     for smoothness in smoothnesses[:-1]:
         best = better(best, best_for(best.projection, smoothness))
     return best
 
 
 def _active_directions(x: np.ndarray, fit: _Kriging, power: float) -> np.ndarray:
-    """Return the eigenvectors that matter as columns, each times its eigenvalue to this power.
+    """Return the eigenvectors that matter, weakest first, times their eigenvalues to this power.
 
     By Poincare's inequality, an eigenvalue times the runs' variance along its vector bounds the
     squared error of ignoring that direction.

@@ -52,7 +52,7 @@ class Surrogate:
     @property
     def is_gaussian(self) -> bool:
         """Whether the Kalman update of `line` is the whole posterior."""
-        is_white = self.problem.prior.white_mask.all()
+        is_white = bool(self.problem.prior.white_mask.all())
         return is_white and self.survival is None and not self.loadings.any()
 
     def misfit(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,6 +70,13 @@ class Surrogate:
         along = slopes @ process.inputs - slopes.sum(axis=1, keepdims=True) * z
         gradient = residual @ self.line.slopes.T + along @ process.directions.T
         return np.sum(residual**2, axis=1) / 2, gradient
+
+    def error(self, runs: Runs) -> float:
+        """Return the sd of the true Phi less the `misfit`, over those new runs that succeeded."""
+        if len(runs := runs[~runs.failed]) < 2:
+            return math.inf
+        exact = np.sum(residuals(self.problem, runs.outputs) ** 2, axis=1) / 2
+        return float(np.std(exact - self.misfit(runs.inputs)[0], ddof=1))
 
     def energy(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the energy, without the survival, and its gradient for each row."""
@@ -103,7 +110,7 @@ def _log_prior(prior: ProductPrior, w: jax.Array) -> tuple[jax.Array, jax.Array]
 def _matched_draws(
     law: Gaussian, shape: tuple[int, int], generator: np.random.Generator
 ) -> np.ndarray:
-    """Return draws that have exactly the law's mean and covariance, if there are enough for that."""
+    """Return draws that have exactly the law's mean and covariance, if there are enough."""
     normals = generator.standard_normal((math.prod(shape), size := len(law.mean)))
     if len(normals) > size:
         left, _, right = np.linalg.svd(normals - normals.mean(axis=0), full_matrices=False)
