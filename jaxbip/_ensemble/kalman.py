@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from .._approximate.emulator.budget import Plan, extended, opened_runs
-from .._approximate.emulator.ensemble_design import EnsembleDesign, surrogate_of
-from .._approximate.emulator.fit import fewest_runs
+from .._approximate.emulator.ensemble_design import MOST_UNKNOWNS, EnsembleDesign, surrogate_of
 from .._approximate.emulator.kalman import Replay, refusal, usual_members
 from .._approximate.emulator.law import observations_of
 from .._approximate.emulator.runs import Runs
@@ -26,7 +25,7 @@ from .results import EnsembleKalman, KalmanInversion
 
 _CHECKS = 48  # runs at the draws, which give the error of Phi to about a tenth
 _CHECKED_SHARE = 0.1  # of a small budget
-_FEWEST_CHECKS = 4  # fewer would say next to nothing
+_FEWEST_CHECKS = 3  # fewer would say next to nothing
 _LANES = 256  # in all the chains; their covariance is the metric, so they must be many
 _WARMUP = 6  # stages, each of which improves that metric
 
@@ -54,8 +53,8 @@ def ensemble_kalman(
     the posterior with that emulator, as the draws do. This follows Cleary and others, "Calibrate,
     emulate, sample" (2021). The last runs are made at the draws, to measure the error.
 
-    The result is exact for a linear model, and otherwise approximate. It follows one mode. A
-    failed run counts as zero likelihood only where failures show a pattern. For the exact
+    The result is exact for a linear model, and otherwise approximate. It suits a posterior with one
+    mode. A failed run counts as zero likelihood only where failures show a pattern. For the exact
     posterior, call `sample(emulate(problem, result), key=key, method="delayed-acceptance")`.
 
     Args:
@@ -76,9 +75,11 @@ def ensemble_kalman(
     if (lack := refusal(problem)) is not None:
         raise ValueError(f"ensemble_kalman needs {lack}")
     key, budget, size = as_key(key), as_count(runs, "runs"), problem.prior.dimension
+    if method == "sampling" and size > MOST_UNKNOWNS:
+        raise ValueError(f"ensemble_kalman samples at most {MOST_UNKNOWNS} unknowns, got {size}")
     shape = as_count(chains, "chains"), as_count(draws, "draws", FEWEST_DRAWS)
     count = as_count(usual_members(size) if members is None else members, "members", 2 * size + 2)
-    if budget < (least := max(2 * count, fewest_runs(size) + _FEWEST_CHECKS)):
+    if budget < (least := 2 * count):
         raise ValueError(
             f"runs must be at least {least}, for two rounds of {count} members with {size} "
             f"unknowns; got {budget}"

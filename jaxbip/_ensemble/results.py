@@ -10,6 +10,7 @@ from .._core.inputs import PyTree, Shape
 from .._core.tables import Table
 from .._runtime import files as netcdf
 from .._runtime.results import Result
+from .._sample.diagnostics import SEGMENT, bulk_ess
 from .._sample.samples import Samples, sample_fields
 from .._sample.summaries import entry_table
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 ENSEMBLE = "ensemble"  # the attribute "jaxbip_kind" of its file
 
 _LARGEST_ERROR = 1.0  # beyond it, the density is typically wrong by a factor of more than e
+_DRAWS_PER_LANE = 2  # effective ones; a lane that stays in one of two modes gives 4 / 3
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -37,8 +39,15 @@ class EnsembleKalman(EnsembleRuns, Samples):
 
     @property
     def converged(self) -> bool:  # type: ignore[override]
-        """Whether the `error` is under one, and the chains on the emulator have mixed."""
-        return self.error < _LARGEST_ERROR and super().converged
+        """Whether the `error` is under one, and the chains on the emulator have mixed.
+
+        Lanes that stay in separate modes give those modes arbitrary weights, which R-hat misses as
+        each chain has lanes in all. Such a lane is worth hardly more than one draw.
+        """
+        chains, draws = self.monitors.shape[:2]
+        wanted = chains * min(_DRAWS_PER_LANE * self.lanes, draws / SEGMENT)
+        mixed = bool(np.all(bulk_ess(self._by_lane(self.monitors)) >= wanted))
+        return self.error < _LARGEST_ERROR and mixed and super().converged
 
     def parts(self) -> list[str | Table]:
         return [

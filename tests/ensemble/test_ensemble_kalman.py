@@ -143,6 +143,20 @@ def test_an_error_that_the_emulator_cannot_follow_is_reported():
     assert result.error > 1 and not result.converged and "NOT CONVERGED" in str(result)
 
 
+@pytest.mark.slow
+def test_separate_modes_whose_weights_are_unknown_are_reported():
+    def forward(u):
+        return jnp.append(u[0] ** 2, u[1:])
+
+    prior = dist.Normal(np.r_[0.1, np.zeros(9)])
+    problem = jb.InverseProblem(prior, forward, np.ones(10), jb.GaussianNoise(0.2))
+    result = jb.ensemble_kalman(problem, key=0, runs=600)
+    assert result.error < 0.1 and not result.converged
+    grid = np.linspace(-3, 3, 2001)
+    mean = grid_moments(grid, -((grid - 0.1) ** 2) / 2 - (grid**2 - 1) ** 2 / 0.08)[0]
+    assert_expectation(jb.sample(jb.emulate(problem, result), key=0).draws["u"][..., 0], mean)
+
+
 @pytest.mark.slow(unless=["sampling-15"])
 @pytest.mark.parametrize(
     ("method", "stop"), [("sampling", 15), ("sampling", 147), ("inversion", 45)]
@@ -198,6 +212,7 @@ def _problem(noise=UNIT_NOISE, prior=NORMAL, data=(1, 2)):
         (_problem, {"members": 5}, "members must be a whole number of at least 6"),
         (_problem, {"method": "smoother"}, "method must be one of"),
         (_problem, {"draws": 1}, "draws must be"),
+        (lambda: _problem(prior=dist.Normal(np.zeros(300)), data=np.ones(300)), {}, "at most 256"),
         (lambda: "problem", {}, "must be an InverseProblem"),
         (lambda: jb.InverseProblem(dist.Normal(), potential=jnp.square), {}, "a forward model"),
         (lambda: _problem(lambda x, u: dist.Laplace(x)), {}, "with a GaussianNoise"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax
 from numpy.typing import ArrayLike
 
 from ..._core.inputs import KeyLike, PyTree, as_count, as_key, check_choice, key_words
@@ -16,17 +17,14 @@ from ..._runtime.progress import progress_bar
 from .budget import extended, opened_runs
 from .design import planner
 from .emulator import Emulator
-from .ensemble_design import EnsembleDesign
+from .ensemble_design import MOST_UNKNOWNS, EnsembleDesign
 from .fit import MOST_RUNS, Fit, fitted, is_reducible
 from .kalman import refusal, usual_members
 from .process import SMOOTHNESS
 from .runs import EnsembleRuns, Runs
 
 _MANY_UNKNOWNS = 8  # from here on, runs that fill the prior leave too few near the posterior
-_MOST_UNKNOWNS = 256  # the most runs are then only five Kalman rounds
-_MOST_LENGTHS = (
-    64  # unknowns that each have a length scale to fit; so few runs could not cover more
-)
+_MOST_LENGTHS = 64  # unknowns with a length scale each to fit; so few runs could not cover more
 
 
 def emulate(
@@ -50,7 +48,7 @@ def emulate(
     Args:
         problem: an `InverseProblem` with the exact model.
         runs: the budget, which counts failed and `finished` runs. Or the result of
-            `ensemble_kalman`, whose runs are then the whole design.
+            `ensemble_kalman`, whose runs are then the whole design, or the latest 4096 of them.
         target: "forward", the default where there is a forward model, or "potential".
         design: "sequential" starts from a few Sobol points, then adds batches where they teach
             most about the posterior. From eight unknowns on, it makes the rounds of
@@ -67,10 +65,10 @@ def emulate(
     if isinstance(runs, EnsembleRuns):
         if finished is not None:
             raise ValueError("runs must be a number if finished is given, got an ensemble")
-        finished, runs = runs, runs.runs
+        finished, runs = runs, min(runs.runs, MOST_RUNS)
     of_ensemble, size = isinstance(finished, EnsembleRuns), problem.prior.dimension
     if isinstance(finished, EnsembleRuns):
-        finished = finished.inputs, finished.outputs
+        finished = jax.tree.map(lambda x: x[-MOST_RUNS:], (finished.inputs, finished.outputs))
     budget, key = as_count(runs, "runs", minimum=2), as_key(key)
     if target is None:
         target = "potential" if problem.forward is None else "forward"
@@ -80,11 +78,11 @@ def emulate(
     check_choice(kernel, "kernel", ["auto", *SMOOTHNESS])
     reduces = target == "forward" and (of_ensemble or size >= _MANY_UNKNOWNS)
     in_rounds = reduces and design == "sequential" and refusal(problem) is None
-    most = _MOST_UNKNOWNS if in_rounds and budget >= usual_members(size) else _MOST_LENGTHS
+    most = MOST_UNKNOWNS if in_rounds and budget >= usual_members(size) else _MOST_LENGTHS
     if budget > MOST_RUNS or size > most:
         raise ValueError(
             f"an emulator takes at most {MOST_RUNS} runs and {_MOST_LENGTHS} unknowns, or "
-            f"{_MOST_UNKNOWNS} with three runs for each in Kalman rounds; got {budget} and {size}"
+            f"{MOST_UNKNOWNS} with three runs for each in Kalman rounds; got {budget} and {size}"
         )
     if problem.forward is not None and not plain:
         raise ValueError("emulate needs the exact problem, got a sketch or another approximation")

@@ -17,6 +17,8 @@ from .runs import Runs
 from .surrogate import Surrogate
 from .survival import log_survival
 
+MOST_UNKNOWNS = 256  # the most runs that an emulator takes are then only five Kalman rounds
+
 _GROWTH = 0.5  # a later round adds this share to the runs, so that the fits number only a few
 _LANES = 96  # they only propose inputs, so rough mixing is enough
 _WARMUP = 3  # stages, likewise

@@ -82,11 +82,10 @@ def fitted(
     typical = np.quantile(deviations[used], _TYPICAL, method="lower")
     sound = used & (deviations <= _OUTLIER * (typical or np.inf))
     if reduced:
-        choices = [sound, used, ~runs.failed]
-        if is_reducible(runs[sound]):
-            choices.insert(0, sound.copy())
-            choices[0][sound] = _near_posterior(problem, runs[sound])
-        sound = next(choice for choice in choices if is_reducible(runs[choice]))
+        sound = next(rows for rows in (sound, used, ~runs.failed) if is_reducible(runs[rows]))
+        near = _near_posterior(problem, runs[sound])
+        if is_reducible(runs[sound][near]):
+            sound[np.flatnonzero(sound)[~near]] = False
     units = np.ones(1) if of_potential else _units(problem, values[sound])
     regression = runs.inputs[sound], values[sound], units, smoothnesses
     process = (

@@ -116,9 +116,9 @@ def fit_reduced(
 
 
 def _spanning_rows(x: np.ndarray, count: int) -> np.ndarray:
-    """Choose so many runs evenly, or more if the trend needs them."""
+    """Choose so many runs, or more if the trend needs them. A stride could alias with a grid."""
     count = min(len(x), max(count, _RUNS_PER_UNKNOWN * x.shape[1]))
-    return np.linspace(0, len(x) - 1, count).round().astype(int)
+    return np.sort(np.random.default_rng(0).permutation(len(x))[:count])
 
 
 def _kriging(
