@@ -20,6 +20,7 @@ nav:
   - Fields and PDEs: fields.md
   - Several data sets: several-data-sets.md
   - Random problems: random-problems.md
+  - State-space models: state-space.md
   - Sketches: sketches.md
   - Emulators: emulators.md
   - Inference: inference.md

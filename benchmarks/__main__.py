@@ -28,6 +28,7 @@ BENCHMARKS = {
     "pcn": "field_sampling.pcn_steps",
     "designs": "simulators.designs",
     "delayed-acceptance": "simulators.delayed_acceptance",
+    "ensembles": "ensembles.ensembles",
     "pseudo-marginal": "pseudo_marginal.pseudo_marginal",
     "particle-mcmc": "particle_mcmc.particle_mcmc",
     "darcy-posterior": "field_sampling.darcy_posterior",

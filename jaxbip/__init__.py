@@ -22,6 +22,7 @@ from ._combine.combine import combine
 from ._core.settings import export as _export
 from ._distance.hellinger import hellinger
 from ._distance.result import Distance
+from ._ensemble.kalman import EnsembleKalman, ensemble_kalman
 from ._forward.black_box.model import BlackBox
 from ._forward.black_box.workers import Unreachable
 from ._forward.linear import Linear
@@ -81,6 +82,7 @@ __all__ = [
     "DiffusionLimit",
     "Distance",
     "Emulator",
+    "EnsembleKalman",
     "ErrorAnalysis",
     "Event",
     "FilteredPaths",
@@ -135,6 +137,7 @@ __all__ = [
     "combine",
     "convergence_study",
     "emulate",
+    "ensemble_kalman",
     "find_modes",
     "hellinger",
     "kernels",

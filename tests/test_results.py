@@ -14,6 +14,7 @@ import pytest
 import xarray
 from experiment import PROBLEM
 from matplotlib.axes import Axes
+from state_space import Autoregression
 from support import decay_problem
 
 import jaxbip as jb
@@ -59,7 +60,10 @@ MAKERS = {
     "Shifts": lambda: made("ErrorAnalysis").shift(lambda u: u**2),
     "HypothesisReport": lambda: jb.check_hypotheses(*experiment.both, key=0, realisations=32),
     "Paths": lambda: jb.randomise_solver(decay_problem(), 8, scale=1.0).paths(0, 1.0, 3),
+    "FilteredPaths": lambda: Autoregression(12).filter().filtered({"a": 0.7, "s": 0.6}, key=0),
     "Emulator": lambda: jb.emulate(PROBLEM, 12, design="sobol"),
+    "EnsembleKalman": lambda: jb.ensemble_kalman(PROBLEM, key=0, runs=60, draws=100),
+    "KalmanInversion": lambda: jb.ensemble_kalman(PROBLEM, key=0, runs=60, method="inversion"),
     "LeaveOneOut": lambda: made("Emulator").leave_one_out(),
 }
 
@@ -102,7 +106,7 @@ def test_no_kind_of_result_is_left_untested():
     def concrete(kind):
         return set().union(*map(concrete, kind.__subclasses__())) or {kind.__name__}
 
-    assert concrete(Result) == {name.split()[0] for name in MAKERS}
+    assert concrete(Result) | {"Samples"} == {name.split()[0] for name in MAKERS}
 
 
 @pytest.mark.slow(
@@ -134,7 +138,7 @@ def test_a_result_prints_saves_pickles_and_plots(name, tmp_path, capsys):
     result.save(path)
     loaded = jb.load(path)
     assert type(loaded) is type(result) and str(loaded) == text
-    if name not in ("Samples", "Study", "Emulator"):  # the tests of the command compare these
+    if name not in ("Samples", "Study", "Emulator", "EnsembleKalman"):  # compared elsewhere
         assert_same(result, loaded)
     with xarray.open_datatree(path, engine="h5netcdf") as tree:
         assert tree.attrs["format_version"] == files.FORMAT_VERSION

@@ -58,6 +58,8 @@ def as_sampler(method: Method, problem: Problem, options: Collection[str]) -> Sa
     if isinstance(method, Kernel):
         return next(new(method) for kind, new in _CHAINS_OF.items() if isinstance(method, kind))
     check_choice(method, "method", ["auto", *_NAMED])
+    if method == "delayed-acceptance" and (kernel := getattr(problem, "screen_kernel", None)):
+        return DelayedChains(DelayedAcceptance(kernel=kernel), method)
     return _preferred(problem, options) if method == "auto" else _NAMED[method]
 
 
