@@ -202,11 +202,11 @@ class Samples(Moments):
             )
             lines.append(f"log evidence {self.log_evidence:.3f}{error}")
         if self.realisations is not None:
-            work = f"{self.realisations} realisations"
+            work = f"{self.realisations} realisation{'s' * (self.realisations > 1)}"
             if self.particles is not None:
                 work = f"{work} of " * (self.realisations > 1) + f"{self.particles} particles"
             lines.append(
-                f"{work} give the log-likelihood estimate a variance "
+                f"with {work}, the log-likelihood estimate has a variance "
                 f"of {self.log_likelihood_variance:.2g}"
             )
         if self.modes is not None:

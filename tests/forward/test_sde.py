@@ -129,3 +129,26 @@ def test_bad_input_is_named(change, message):
     parts |= {"initial_state": [1.0, 2.0], "times": [1.0]}
     with pytest.raises(ValueError, match=message):
         jb.SDE(**parts | change).simulate(0.0, key=0, steps=2)
+
+
+def test_a_reset_count_holds_the_increment_since_the_last_time():
+    times = [0.5, 2.0, 2.0, 3.0]
+    sde = jb.SDE(
+        lambda t, z, u: (1, 1),
+        lambda t, z, u: np.ones((2, 1)),
+        (0, 0),
+        times,
+        reset=lambda z: (z[0], 0),
+    )
+    total, new = sde.simulate(0.0, key=0, steps=6).T
+    assert np.allclose(new, np.diff(total[np.array([0, 1, 3])], prepend=0)[np.array([0, 1, 1, 2])])
+
+
+def test_a_markov_state_of_mixed_types_widens_as_it_must():
+    def step(key, t, z, u):
+        return {"on": ~z["on"], "a": z["b"], "b": z["b"] + 0.5, "t": t}
+
+    start = {"on": False, "a": 0, "b": 0, "t": 0}
+    path = jb.MarkovModel(step, start, [3, 1]).simulate(0.0, key=0)
+    wanted = {"on": [True, True], "a": [1.0, 0.0], "b": [1.5, 0.5], "t": [2, 0]}
+    assert repr({name: x.tolist() for name, x in path.items()}) == repr(dict(sorted(wanted.items())))

@@ -28,6 +28,7 @@ class MarkovModel(StochasticModel):
         observe: `(path, u) -> prediction` as for `ODE`, or the same for one state. Each row may
             depend only on the state at its own time.
         t0: the initial time.
+        reset: `z -> z`, applied after each of the times, as to zero a count of new cases.
     """
 
     transition: Function
@@ -40,8 +41,9 @@ class MarkovModel(StochasticModel):
         observe: Callable[[PyTree, PyTree], ArrayLike] | None = None,
         *,
         t0: ArrayLike = 0,
+        reset: Callable[[PyTree], PyTree] | None = None,
     ):
-        self._set_up(initial_state, times, t0, observe)
+        self._set_up(initial_state, times, t0, observe, reset)
         quick = jax.tree_util.Partial(quickly, Function(transition, "transition"))
         self.transition = Function(quick, "transition")
         if (off := np.abs(self.nodes - np.round(self.nodes)) > _WHOLE).any():

@@ -13,7 +13,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
-from ..._core.functions import Function, as_unknown
+from ..._core.functions import Function, as_unknown, frozen, optional_function, value_at
 from ..._core.inputs import (
     KeyLike,
     PyTree,
@@ -68,6 +68,7 @@ class StochasticModel(Module):
 
     initial_state: Function  # of (key, u)
     observation: StateObservation
+    reset: Function | None
     times: jax.Array
     t0: jax.Array
     kinds: Any = eqx.field(static=True)  # the state's leaves and structure, once it is frozen
@@ -78,12 +79,14 @@ class StochasticModel(Module):
         times: ArrayLike,
         t0: ArrayLike,
         observe: Callable[[PyTree, PyTree], ArrayLike] | None,
+        reset: Callable[[PyTree], PyTree] | None,
     ) -> None:
         times, t0 = as_vector(times, "times"), as_number(t0, "t0")
         if times.size == 0 or times.min() < t0:
             raise ValueError(f"times must hold one or more times from t0 = {t0} on, got {times}")
         self.times, self.t0 = on_device(times), on_device(t0)
         self.observation, self.kinds = StateObservation(observe), None
+        self.reset = optional_function(reset, "reset")
         start = jax.tree_util.Partial(_drawn_start, initial_state)
         self.initial_state = Function(start, "initial_state")
 
@@ -107,11 +110,14 @@ class StochasticModel(Module):
     def frozen(self, u: PyTree) -> Self:
         """Return the model as it behaves now, for unknowns shaped like u."""
         start = self.initial_state.frozen(as_key(0), u)
-        like = jax.eval_shape(lambda u: self._widened(start(as_key(0), u), u), u)
+        like = jax.eval_shape(
+            lambda u: self._widened(jax.tree.map(jnp.asarray, start(as_key(0), u)), u), u
+        )
         observation = self.observation.frozen(like, u, len(self.times))
         leaves, structure = jax.tree.flatten(like)
         kinds = tuple((x.shape, x.dtype) for x in leaves), structure
         model = replaced(self, initial_state=start, observation=observation, kinds=kinds)
+        model = replaced(model, reset=frozen(self.reset, like))
         return model._with_frozen_dynamics(u)
 
     @property
@@ -146,6 +152,14 @@ class StochasticModel(Module):
         def move(number: jax.Array, particles: PyTree) -> PyTree:
             return self.moved(folded_in(key, number), schedule, number, particles, u)
 
+        def reset(particle: PyTree) -> PyTree:
+            state = value_at(self.reset, unpacked(particle, self.state_type))
+            return packed(conformed(state, self.state_type, "reset"))
+
+        if self.reset is not None:  # data of one time all see the state before it
+            is_due = (k > 0) & (schedule.bounds[k + 1] > schedule.bounds[k])
+            both = zip(jax.vmap(reset)(particles), particles)
+            particles = [jnp.where(is_due, new, old) for new, old in both]
         if schedule.is_regular:
             return move(k, particles)
         return jax.lax.fori_loop(schedule.bounds[k], schedule.bounds[k + 1], move, particles)

@@ -70,7 +70,7 @@ class StateObservation(Module):
 
 _OWN_TIME = (
     "a datum may depend only on the state at its own time. For new cases since the last datum, "
-    "keep them in the state"
+    "count them in the state, and zero that count with reset="
 )
 
 

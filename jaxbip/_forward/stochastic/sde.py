@@ -36,6 +36,7 @@ class SDE(StochasticModel):
         observe: `(path, u) -> prediction` as for `ODE`, or the same for one state. Each row may
             depend only on the state at its own time.
         t0: the initial time.
+        reset: `z -> z`, applied after each of the times, as to zero a count of new cases.
         method: "euler" for Euler-Maruyama, of weak order one, or "platen" for Platen's explicit
             scheme of weak order two (Kloeden and Platen, 1992, section 15.1). With m Brownian
             motions that evaluates the diffusion 4 m + 1 times in a step.
@@ -54,10 +55,11 @@ class SDE(StochasticModel):
         observe: Callable[[PyTree, PyTree], ArrayLike] | None = None,
         *,
         t0: ArrayLike = 0.0,
+        reset: Callable[[PyTree], PyTree] | None = None,
         method: str = "euler",
     ):
         check_choice(method, "method", WEAK_ORDERS)
-        self._set_up(initial_state, times, t0, observe)
+        self._set_up(initial_state, times, t0, observe, reset)
         self.drift, self.diffusion = Function(drift, "drift"), Function(diffusion, "diffusion")
         self.method = method
 
