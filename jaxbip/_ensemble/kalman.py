@@ -12,6 +12,7 @@ from .._approximate.emulator.ensemble_design import MOST_UNKNOWNS, EnsembleDesig
 from .._approximate.emulator.kalman import Replay, refusal, usual_members
 from .._approximate.emulator.law import observations_of
 from .._approximate.emulator.runs import Runs
+from .._combine.residuals import as_one_experiment
 from .._core.inputs import KeyLike, as_count, as_key, check_choice, host_generator, key_words
 from .._modes.search import check_concrete
 from .._problem.problem import InverseProblem, check_problem
@@ -59,6 +60,7 @@ def ensemble_kalman(
 
     Args:
         problem: an `InverseProblem` with a forward model, a proper prior and a `GaussianNoise`.
+            It may combine several; the `outputs` of a run are then their whitened residuals.
         runs: the budget, which counts failed runs. A hundred for each unknown is ample.
         method: "sampling" returns an `EnsembleKalman`. "inversion" shrinks the ensemble onto the
             MAP estimate, stops once it is there, and returns a result whose `u` is that point.
@@ -72,7 +74,7 @@ def ensemble_kalman(
     check_problem(problem)
     check_concrete(problem)
     check_choice(method, "method", ["sampling", "inversion"])
-    if (lack := refusal(problem)) is not None:
+    if (lack := refusal(problem := as_one_experiment(problem))) is not None:
         raise ValueError(f"ensemble_kalman needs {lack}")
     key, budget, size = as_key(key), as_count(runs, "runs"), problem.prior.dimension
     if method == "sampling" and size > MOST_UNKNOWNS:

@@ -249,3 +249,23 @@ def test_twenty_unknowns_from_2000_runs_and_then_exactly(model, prior, sd):
     emulator = jb.emulate(problem, result)
     exact = jb.sample(emulator, key=0, method="delayed-acceptance", warmup=50, draws=250)
     assert_moments(exact, "u", nuts.mean["u"], nuts.sd["u"])
+
+
+@pytest.mark.slow
+def test_two_simulators_that_share_an_unknown(tmp_path):
+    def part(name, slope):
+        box = jb.BlackBox(lambda u: np.array([u["a"] + u[name], slope * u["a"]]), 2)
+        prior = {"a": dist.Normal(), name: dist.Normal()}
+        return jb.InverseProblem(prior, box, [1.0, 0.5], jb.GaussianNoise(0.5))
+
+    problem = jb.combine(part("b", 1), part("c", 2))
+    matrix = np.array([[1, 1, 0], [1, 0, 0], [1, 0, 1], [2, 0, 0]]) / 0.5
+    cov = np.linalg.inv(np.eye(3) + matrix.T @ matrix)
+    mean, sd = cov @ matrix.T @ [2, 1, 2, 1], np.sqrt(np.diag(cov))
+    ensemble = jb.ensemble_kalman(problem, key=0, runs=100)
+    assert np.allclose([ensemble.mean[name] for name in "abc"], mean, atol=1e-6)
+    jb.emulate(problem, ensemble).save(tmp_path / "emulator.nc")
+    emulator = jb.load(tmp_path / "emulator.nc", problem=problem)
+    samples = jb.sample(emulator, key=0, method="delayed-acceptance", warmup=50, draws=200)
+    for name, m, s in zip("abc", mean, sd):
+        assert abs(samples.mean[name] - m) < 4 * s / np.sqrt(samples.ess[name])

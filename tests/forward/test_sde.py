@@ -151,4 +151,6 @@ def test_a_markov_state_of_mixed_types_widens_as_it_must():
     start = {"on": False, "a": 0, "b": 0, "t": 0}
     path = jb.MarkovModel(step, start, [3, 1]).simulate(0.0, key=0)
     wanted = {"on": [True, True], "a": [1.0, 0.0], "b": [1.5, 0.5], "t": [2, 0]}
-    assert repr({name: x.tolist() for name, x in path.items()}) == repr(dict(sorted(wanted.items())))
+    assert repr({name: x.tolist() for name, x in path.items()}) == repr(
+        dict(sorted(wanted.items()))
+    )

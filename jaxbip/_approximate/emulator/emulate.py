@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 from numpy.typing import ArrayLike
 
+from ..._combine.residuals import as_one_experiment
 from ..._core.inputs import KeyLike, PyTree, as_count, as_key, check_choice, key_words
 from ..._core.module import remembered
 from ..._modes.search import check_concrete
@@ -62,6 +63,8 @@ def emulate(
     """
     check_problem(problem := as_checkpointed(problem, checkpoint))
     check_concrete(problem)
+    if isinstance(runs, EnsembleRuns) or isinstance(finished, EnsembleRuns):
+        problem = as_one_experiment(problem)
     problem.likelihood.check_single("emulate")
     if isinstance(runs, EnsembleRuns):
         if finished is not None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from ..._combine.residuals import as_one_experiment
 from ..._core.inputs import PyTree, Shape, on_device
 from ..._forward.black_box.model import BlackBox
 from ..._priors.blocks import Block
@@ -80,6 +81,7 @@ def emulator_parts(
     if problem is None:
         problem = _problem_without_its_model(tree, facts, runs["outputs"].shape[1:])
     check_problem(problem)
+    problem = as_one_experiment(problem)
     problem = problem if _has_prior(problem, facts["prior"]) else in_format_1(problem)
     if not _has_prior(problem, facts["prior"]):
         raise ValueError("problem must have the prior that the emulator was saved with")
