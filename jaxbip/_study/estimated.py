@@ -9,7 +9,6 @@ from .._core.weights import normalised
 from .._distance.estimated import (
     FLOOR,
     GROWTH,
-    METHOD,
     MOST_GROWTH,
     REPLICATES,
     Comparer,
@@ -20,7 +19,7 @@ from .._distance.estimated import (
     resolved,
 )
 from .._distance.estimators import from_roots, summed_estimate
-from .._distance.result import Comparison, Distance, compare, unknown
+from .._distance.result import Comparison, Distance, compare
 from .._problem.random_problem import RandomProblem
 from .._sample.estimated.estimates import Estimates
 from .level import Level
@@ -51,7 +50,7 @@ def estimated_level(
         return Level(marginal, marginal, marginal, work, floor)
     reference = comparer.own_logs(nodes, growth * count)
     rows = nodes.logs(Estimates(member), math.ceil(count / _ROWS_PER_SAMPLE), is_shared=True)
-    if marginal.stderr == unknown(METHOD, 0).stderr:  # the points miss a posterior
+    if marginal.distance == 1 and not marginal.resolved:  # the points may miss a posterior
         return Level(marginal, marginal, marginal, work + rows.values.size, floor)
     posteriors = normalised(nodes.log_base + rows.values)
     relative = np.where(

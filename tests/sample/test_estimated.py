@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import stats
 from state_space import Autoregression
+from support import run_python
 
 import jaxbip as jb
 from jaxbip._linalg.roots import DenseRoot
@@ -186,3 +187,18 @@ def test_the_effective_sample_size_predicts_the_scatter_between_runs():
     scores = [(run.mean["u"] - 1) / np.sqrt(0.5 / run.ess["u"]) for run in runs]
     assert abs(np.mean(scores)) < 0.4
     assert abs(np.std(scores) - 1) < 4 / 200**0.5
+
+
+@pytest.mark.slow
+def test_a_filter_is_sampled_in_float32():
+    code = """
+import json, jaxbip as jb
+from state_space import OrnsteinUhlenbeck
+process = OrnsteinUhlenbeck()
+own, exact = (jb.sample(x, key=0) for x in (process.filter(32), process.exact(32)))
+gap = (own.mean["rate"] - exact.mean["rate"]) / exact.sd["rate"]
+limit = jb.hellinger(process.filter(32), process.exact(32)).distance
+print(json.dumps([own.converged, float(gap), limit]))
+"""
+    converged, gap, limit = run_python(code, JAX_ENABLE_X64="0")
+    assert converged and abs(gap) < 0.1 and limit < 0.05

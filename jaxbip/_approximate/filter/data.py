@@ -2,6 +2,7 @@
 
 import abc
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -20,7 +21,7 @@ _PROBED_ROWS = 8  # each costs as much as all the data
 class TimedData(Module):
     """Data with a row for each time, whose noise is independent between times."""
 
-    whole: GaussianObservations | DistributionObservations
+    whole: Any  # the `Observations` of all the data, of the kind that each subclass knows
 
     def prepared(self, u: PyTree) -> PyTree:
         """Do the work that depends on u alone."""
@@ -83,8 +84,9 @@ def _is_refuted(timed: TimedData, u: PyTree) -> bool:
     whole, generator = timed.whole, np.random.default_rng(0)
     rows = np.flatnonzero(np.reshape(whole.observed, (len(whole.values), -1)).any(axis=1))
     predictions = generator.uniform(0.1, 0.9, whole.prediction_shape)  # fit for rates and chances
-    both = _alone_and_within(timed, generator.permutation(rows)[:_PROBED_ROWS], predictions, u)
-    return not np.allclose(*both, equal_nan=True)
+    rows = generator.permutation(rows)[:_PROBED_ROWS]
+    alone, within = _alone_and_within(timed, rows, predictions, u)
+    return not np.allclose(alone, within, equal_nan=True)
 
 
 @jax.jit
@@ -109,7 +111,7 @@ def timed_data(
     prediction, one = (jax.ShapeDtypeStruct(s, float) for s in (shape, (1, *shape[1:])))
     if isinstance(noise, GaussianNoise):
         return _gaussian(values, noise, prediction, one, u)
-    whole = DistributionObservations(values, noise, prediction, u)
+    whole: Any = DistributionObservations(values, noise, prediction, u)
     if whole.values.shape[:1] != shape[:1] or not _is_by_time(whole.noise, prediction, u):
         raise ValueError(
             f"noise must return a distribution with a batch entry for each of the {shape[0]} "

@@ -172,9 +172,9 @@ class StochasticModel(Module):
         `steps` is as for `particle_filter`.
         """
         u, count = as_unknown(u), as_count(1 if paths is None else paths, "paths")
-        model, order = self.frozen(u), self.order
-        require_memory(2 * count * len(order), f"{count} paths")
-        drawn = _simulated(model, self.schedule(steps), order, as_key(key), u, count)
+        model, schedule, order = self.frozen(u), self.schedule(steps), self.order
+        require_memory(2 * count * (len(order) + 2**schedule.halvings), f"{count} paths")
+        drawn = _simulated(model, schedule, order, as_key(key), u, count)
         return jax.tree.map(lambda x: x[0], drawn) if paths is None else drawn
 
 
@@ -207,7 +207,7 @@ def _drawn_start(initial_state: Any, key: jax.Array, u: PyTree) -> PyTree:
         initial_state(u) if is_function else initial_state, is_leaf=is_law
     )
     drawn = (quickly(x.sample, folded_in(key, i)) if is_law(x) else x for i, x in enumerate(parts))
-    return as_arrays(structure.unflatten(drawn), "initial_state")
+    return as_arrays(jax.tree.unflatten(structure, drawn), "initial_state")
 
 
 def as_arrays(state: PyTree, name: str) -> PyTree:
@@ -248,8 +248,7 @@ def unpacked(particle: list[jax.Array], like: PyTree) -> PyTree:
     """Invert `packed`."""
     kinds, structure = jax.tree.flatten(like)
     if not is_separate(like):
-        return structure.unflatten(particle)
+        return jax.tree.unflatten(structure, particle)
     entries = iter(particle)
-    return structure.unflatten(
-        jnp.stack([next(entries) for _ in range(kind.size)]).reshape(kind.shape) for kind in kinds
-    )
+    leaves = [jnp.stack([next(entries) for _ in range(x.size)]).reshape(x.shape) for x in kinds]
+    return jax.tree.unflatten(structure, leaves)

@@ -64,7 +64,8 @@ class StateObservation(Module):
         path = jax.tree.map(
             lambda x: generator.uniform(0.1, 3, (self.rows, *x.shape)).astype(x.dtype), state
         )
-        if not np.allclose(*_whole_and_by_rows(self, path, u), equal_nan=True):
+        whole, by_rows = _whole_and_by_rows(self, path, u)
+        if not np.allclose(whole, by_rows, atol=0, equal_nan=True):
             raise ValueError(f"observe mixes the states at several times; {_OWN_TIME}")
 
 

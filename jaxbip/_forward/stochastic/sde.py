@@ -90,7 +90,7 @@ class SDE(StochasticModel):
         size, motions = len(flat), jax.eval_shape(b, h, flat).shape[-1]
         areas = motions**2 * (self.method == "platen" and motions > 1)
 
-        def scheme(t: jax.Array, inputs: jax.Array) -> jax.Array:
+        def scheme(t: PyTree, inputs: jax.Array) -> jax.Array:
             y, dw, signs = jnp.split(inputs, [size, size + motions])
             dw *= jnp.sqrt(schedule.length[move])
             if self.method == "euler":
@@ -119,7 +119,7 @@ def _flat_diffusion(value: PyTree, like: PyTree) -> jax.Array:
     if isinstance(value, jax.Array) and not value.ndim:
         return jnp.full(tree_size(like), value, float)
     parts, kinds = jax.tree.leaves(value), jax.tree.leaves(like)
-    if jax.tree.structure(value) == jax.tree.structure(like):
+    if len({jax.tree.structure(value), jax.tree.structure(like)}) == 1:
         if all(x.shape in (kind.shape, ()) for x, kind in zip(parts, kinds)):
             whole = [jnp.broadcast_to(x, kind.shape) for x, kind in zip(parts, kinds)]
             return ravel_pytree(whole)[0].astype(float)

@@ -26,6 +26,7 @@ _FEWEST_ALIVE = 1 / 8  # of the walkers must start with an estimate above zero
 _MOST_BATCHES = 64  # of draws from the prior that are searched for them
 _STAGE_JUMPS, _LAST_JUMPS = 0.6, 2.0  # sums of `Outcome.jump`; after one, a start is half forgotten
 _MOST_MOVES = 50  # at one temperature; it bounds the time that is lost on a hopeless target
+_MOST_FITTED = 16  # states of the walkers in one fit; more follow each other too closely to help
 _RELATIVE_ACCEPTANCE = 0.3  # of what the noise allows; at less, shorter steps go further
 _ADAPTATION_RATE = 2  # of the log angle; it can be large, as each acceptance is a mean of many
 _SUSPICIOUS_ACCEPTANCE = 0.2  # under it the noise may be to blame, and is measured
@@ -63,7 +64,9 @@ class _Tempering:
     def __init__(self, problem: InverseProblem | RandomProblem, realisations: int | None):
         self.least, self.is_fixed = Estimates(problem, realisations or 1), realisations is not None
         self.generator, self.ceiling = np.random.default_rng(0), 1.0  # of the acceptance
-        self.least.prior.require_proper("a likelihood that is only estimated has no modes")
+        self.least.prior.require_proper(
+            "an estimated posterior is found by tempering from the prior"
+        )
         self.count = max(_FEWEST_WALKERS, _WALKERS_PER_UNKNOWN * self.least.prior.dimension)
         self.walkers = self._from_prior()
         self.move = Move(self.least, _fitted([self.walkers], 1))
@@ -102,7 +105,8 @@ class _Tempering:
 
     def _walk(self, power: float, jumps: float) -> tuple[list[Walkers], float]:
         """Move until the walkers have gone so far. Return their states, and their mean jump."""
-        visited, total, has_measured = [], 0.0, False
+        visited: list[Walkers] = []
+        total, has_measured = 0.0, False
         while total < jumps and len(visited) < _MOST_MOVES * math.ceil(jumps):
             self.walkers, outcome = self.move(self.walkers, self.generator, power)
             acceptance, total = outcome.chance.mean(), total + outcome.jump.mean()
@@ -158,6 +162,6 @@ class _Tempering:
 
 def _fitted(visited: list[Walkers], share: float) -> Mixture:
     """Fit a proposal to these states, which are worth this `share` of one independent batch."""
-    stride = math.ceil(len(visited) / _PROBES)
+    stride = math.ceil(len(visited) / _MOST_FITTED)
     points = np.vstack([each.points for each in visited[::-stride]])
-    return Mixture.of_draws(points, share * len(visited[0].points))
+    return Mixture.of_draws(points, max(share, _FEWEST_ALIVE) * len(visited[0].points))
