@@ -210,4 +210,6 @@ def _has_same_marginal(a: Posterior, b: Posterior) -> bool:
     """Say whether two random problems are equal but for their numbers of particles."""
     if not isinstance(a, RandomProblem) or not isinstance(b, RandomProblem):
         return False
-    return bool(eqx.tree_equal(*(with_particles(x.law, lambda _: 1) for x in (a, b))))
+    return bool(
+        eqx.tree_equal(*(with_particles((x.law, x.exact.likelihood), lambda _: 1) for x in (a, b)))
+    )

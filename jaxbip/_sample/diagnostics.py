@@ -14,6 +14,8 @@ SEGMENT = 16  # successive draws of one lane in a chain of several; stored resul
 
 def in_turns(draws: np.ndarray, lanes: int, unit: int = SEGMENT) -> np.ndarray:
     """Join each group of `lanes` rows into one chain, to which they give `unit` draws in turn."""
+    if lanes == 1:
+        return draws
     count, rest = len(draws) // lanes, draws.shape[2:]
     return draws.reshape(count, lanes, -1, unit, *rest).swapaxes(1, 2).reshape(count, -1, *rest)
 

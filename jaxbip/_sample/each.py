@@ -35,7 +35,7 @@ from .kernels.kernel import Kernel
 from .kernels.leapfrog import Leapfrog
 from .kernels.names import as_kernel, preferred_kernel
 from .kernels.nuts import NUTS
-from .lane_tuning import Adaptation
+from .lane_tuning import SHORTEST_WARMUP, Adaptation
 from .lanes import gains_from_lanes
 from .sampler import described
 from .starts import frames_for
@@ -46,7 +46,7 @@ _CPU_CHAINS = 2  # in a chunk; on a CPU they run one after another
 _CPU_LANES = 8  # side by side; they fill the vector units, and a small batch still uses two cores
 _ACCELERATOR_CHAINS = 1024  # in a chunk; there they run side by side
 _CPU_CHUNKS = 8  # in a record of the checkpoint, so that several cores have work
-_SHORTEST_TRIAL = 50  # transitions of warm-up; fewer cannot show whether lanes suit a posterior
+
 _LEAST_STEP_SHARE = 0.8  # of a Gaussian's; a posterior that needs shorter steps is far from one
 _WIDEST_VARIANCE = 3.0  # in a frame; a wider posterior needs longer trajectories than a Gaussian
 _CHAIN_STREAM = 2**32 - 1  # realisations use the small numbers of the same key
@@ -140,7 +140,7 @@ def sample_each(
     in_turn = with_options(_chains, lengths=(warmup, draws))
     side_by_side = with_options(_lanes, lengths=(warmup, draws))
     size = min(count, _CPU_CHAINS if on_cpu() else _ACCELERATOR_CHAINS)
-    tries_lanes = method == "auto" and isinstance(kernel, NUTS) and warmup >= _SHORTEST_TRIAL
+    tries_lanes = method == "auto" and isinstance(kernel, NUTS) and warmup >= SHORTEST_WARMUP
     tries_lanes = tries_lanes and gains_from_lanes(jax.eval_shape(_for_lanes, typical, numbered, 0))
     tile = _CPU_LANES if on_cpu() and tries_lanes else size
     group = tile * device_count() * (_CPU_CHUNKS if on_cpu() else 1)

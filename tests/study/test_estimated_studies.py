@@ -23,6 +23,11 @@ def shifted(shift, sd):
     return jb.RandomProblem.from_estimator(dist.Normal(), estimate)
 
 
+def tilted(slope):
+    potential = jax.tree_util.Partial(jnp.multiply, np.array(-slope))
+    return jb.InverseProblem(dist.Normal(), potential=potential)
+
+
 def distance(shift, sd=0.0):
     return np.sqrt(1 - np.exp(-(shift**2) / 16 - sd**2 / 8))
 
@@ -39,6 +44,7 @@ def test_noise_is_not_taken_for_a_distance():
         (EXACT, shifted(0.3, 1), distance(0.3)),
         (shifted(0.5, 0.5), shifted(0, 1).marginal(0, 4), distance(0.5)),
         (shifted(0, 1), shifted(8, 1), distance(8)),
+        (*(jb.combine(shifted(0, 1), tilted(x)) for x in (0.0, 0.5)), distance(0.5)),
         (shifted(0, 1).draw(0), shifted(0, 1), distance(0, 1)),
     ],
 )
