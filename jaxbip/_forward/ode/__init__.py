@@ -3,6 +3,7 @@
 Read from the top:
 
     model          `ODE`, which holds a system, its times and the settings of its solver
+    integrated     those settings, and what a model does when a solve fails
     system         the user's functions, acting on flat real states
     times          where a solution must stop, and fixed grids
     dynamics       a system at one u, with the modes of its switches and the sides of its events

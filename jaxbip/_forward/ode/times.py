@@ -123,7 +123,7 @@ def _windows(breaks: Array, starts: Array, slack: Array, xp: ModuleType) -> Arra
     return xp.stack([edges[below] + slack, edges[below + 1] - slack], axis=1)
 
 
-def within(window: jax.Array, t: jax.Array | float) -> jax.Array:
+def within(window: PyTree, t: jax.Array | float) -> jax.Array:
     """Clip a stage's time to its window. That moves it by rounding, so its derivative stays one."""
     fixed = jax.lax.stop_gradient(t)
     return jnp.clip(fixed, *jax.lax.stop_gradient(window)) + (t - fixed)
