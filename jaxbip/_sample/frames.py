@@ -17,9 +17,9 @@ from .._modes.curvature import Mode
 from .._priors.product import ProductPrior
 from .._problem.forward import Traits
 
-_FREEDOM = 4  # of the Student-t responsibilities; fewer would blur distinct modes together
+FREEDOM = 4  # of the Student-t responsibilities; fewer would blur distinct modes together
 _FEWEST_DISTINCT = 20  # draws in a frame; fewer say too little to refit it
-_DRAWS_PER_EFFECTIVE = 2  # assumed of warm-up draws, to judge the noise in their moments
+DRAWS_PER_EFFECTIVE = 2  # assumed of warm-up draws, to judge the noise in their moments
 
 
 class Density(Protocol):
@@ -64,8 +64,8 @@ class Frames(GaussianMixture):
         """
         if not self.heavy_tailed:
             return super().log_responsibilities(points)
-        tails = jnp.log1p(self.squared_distances(points) / _FREEDOM)
-        terms = self.log_heights(points.ndim - 1) - (_FREEDOM + self.dimension) / 2 * tails
+        tails = jnp.log1p(self.squared_distances(points) / FREEDOM)
+        terms = self.log_heights(points.ndim - 1) - (FREEDOM + self.dimension) / 2 * tails
         return cast(Rows, jax.nn.log_softmax(terms, axis=0))
 
     def energy(self, target: Any, label: PyTree, x: jax.Array, *arguments: PyTree) -> jax.Array:
@@ -89,10 +89,10 @@ class Frames(GaussianMixture):
             if len(np.unique(local[:, 0])) < _FEWEST_DISTINCT:
                 continue
             mean, sd = local.mean(axis=0), local.std(axis=0)
-            effective = len(local) / _DRAWS_PER_EFFECTIVE
+            effective = len(local) / DRAWS_PER_EFFECTIVE
             if self.count > 1:
-                mean = mean * _signal_share(mean / sd, 1 / effective)
-                sd = sd ** _signal_share(np.log(sd), 1 / effective)
+                mean = mean * signal_share(mean / sd, 1 / effective)
+                sd = sd ** signal_share(np.log(sd), 1 / effective)
             centres[label] = self.from_local(label, mean)
             own = sd[:, None] * _correlation_root(local, effective)
             roots[label] = DenseRoot(root.as_matrix() @ own)
@@ -112,7 +112,7 @@ class FrameEnergy:
         return self.frames.energy(self.target, self.label, x, *arguments)
 
 
-def _signal_share(estimates: np.ndarray, variance: float) -> float:
+def signal_share(estimates: np.ndarray, variance: float) -> float:
     """The James-Stein factor, for estimates that each have this variance."""
     noise, total = estimates.size * variance, float(np.sum(estimates**2))
     return 1 - noise / total if total > noise else 0.0
@@ -122,5 +122,5 @@ def _correlation_root(draws: np.ndarray, effective: float) -> np.ndarray:
     """A root of the draws' correlations, which are shrunk by their share of noise."""
     identity = np.eye(draws.shape[1])
     excess = np.atleast_2d(np.corrcoef(draws.T)) - identity
-    keep = min(_signal_share(excess[identity == 0], 1 / effective), 1 - 1 / effective)
+    keep = min(signal_share(excess[identity == 0], 1 / effective), 1 - 1 / effective)
     return np.linalg.cholesky(identity + keep * excess)

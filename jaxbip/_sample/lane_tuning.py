@@ -41,8 +41,10 @@ class Verdict(NamedTuple):
 class Adaptation:
     """The present `tuning`, which `update` improves from each segment of warm-up."""
 
-    def __init__(self, tuning: Tuning, target_acceptance: float):
-        self.tuning, self.target = tuning, target_acceptance
+    def __init__(
+        self, tuning: Tuning, target_acceptance: float, largest_drift: float = _LARGEST_DRIFT
+    ):
+        self.tuning, self.target, self._largest_drift = tuning, target_acceptance, largest_drift
         self._length, self._relaxations, self._rounds = _QUARTER_TURN, 0.0, 0
         self._longest_step = math.inf
         self._segments: list[Segment] = []
@@ -98,7 +100,7 @@ class Adaptation:
         """Lanes are independent, so their own changes give the error of the mean change."""
         changes = features.mean(axis=1) - self._features(self._segments[-2]).mean(axis=1)
         errors = changes.std(axis=0) / math.sqrt(len(changes))
-        return bool(np.any(np.abs(changes.mean(axis=0)) > _LARGEST_DRIFT * errors))
+        return bool(np.any(np.abs(changes.mean(axis=0)) > self._largest_drift * errors))
 
     def _is_suitable(self, segment: Segment, correlation: float) -> bool:
         size = segment.points.shape[-1]

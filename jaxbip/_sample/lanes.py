@@ -5,6 +5,7 @@ all at once. One call of the compiled program takes its lanes through a segment 
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -81,18 +82,27 @@ class Segment(NamedTuple):
 
 
 class Lanes:
-    """The keys of some lanes, split into the parts that one call runs."""
+    """The keys of some lanes, split into the parts that one call runs: on a CPU, `tile` each.
 
-    def __init__(self, density: Density, keys: np.ndarray):
+    `program` stands in for `run_segment`, with the same arguments.
+    """
+
+    def __init__(
+        self,
+        density: Density,
+        keys: np.ndarray,
+        tile: int = CPU_TILE,
+        program: Callable[..., PyTree] | None = None,
+    ):
         self.density, self.count, devices = (
             placed(jax.device_put(density)),
             len(keys),
             device_count(),
         )
-        self.size = CPU_TILE if on_cpu() and devices == 1 else -(-self.count // devices) * devices
+        self.size = tile if on_cpu() and devices == 1 else -(-self.count // devices) * devices
         self._keys = self.on_device(keys)
         options = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
-        self._run = with_lapack_lock(compiled(run_segment, (False, True), **options))
+        self._run = with_lapack_lock(compiled(program or run_segment, (False, True), **options))
 
     def on_device(self, rows: PyTree) -> list[PyTree]:
         """Split arrays with a row for each lane into parts."""

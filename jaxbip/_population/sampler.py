@@ -1,0 +1,264 @@
+"""Hamiltonian Monte Carlo on all the unknowns of a population, in transported coordinates.
+
+Every move passes a Metropolis test on the problem's own density. So the prior and the noise may
+couple the subjects in any way, and only the speed relies on their independence.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+from tqdm import tqdm
+
+from .._core.functions import value_at
+from .._core.inputs import PyTree, host_generator
+from .._core.module import replaced
+from .._hierarchy.counts import CountBlock
+from .._problem.forward import FrozenGrid
+from .._problem.gaussian_noise import GaussianNoise
+from .._runtime.batch import map_rows
+from .._runtime.checkpoint import Arrays
+from .._runtime.progress import progress_bar
+from .._sample.checks import MOST_UNSOLVED
+from .._sample.diagnostics import SEGMENT, in_turns
+from .._sample.lane_tuning import Adaptation
+from .._sample.lanes import Lanes, Position, Segment, Tuning, lanes_per_chain
+from .._sample.sampler import CHAIN_OPTIONS, Job, Problem, Sampler
+from .._sample.samples import Samples
+from .edges import Edges
+from .fit import Fit, fit_of
+from .joint import Layout, abstract
+from .lanes import Metric, Target, run_segment
+from .solvers import Choice
+
+_MOST_SHARED = 64  # unknowns; set-up takes differences in every pair of them
+_MOST_OWN = 32  # effects of a subject, whose factorisation is written out
+_FEWEST_LANES = 16  # a segment of fewer would say too little to adapt on
+_TILE = 8  # lanes in a call on a CPU, which fill a vector
+_USUAL_ACCEPTANCE = 0.9  # as for other lanes; the subject with the sharpest curvature sets the step
+_FALSE_DRIFT = 0.05  # the chance that noise in some coordinate prolongs warm-up by a round
+_PILOT_DRAWS = 512  # from Laplace's approximation, for the first solver
+_WIDENING = 1.4  # of the edges for which a solver is chosen, as a longer run reaches farther
+_CHECKED_DRAWS = 24  # at which a solver's error is measured; each is a solve of every subject
+_SLACK_ON_DRAWS = 3  # times the allowed error, so that noise in its estimate repeats no run
+_MOST_GRIDS = 4  # each is chosen with the edges of the runs before
+_MOST_SOLVERS = 7  # in all; the adaptive solver has only three tolerances
+_SPARE_ENERGY = 10  # a start may lie this far above its centre, plus twice a Gaussian's mean excess
+_MOST_HALVINGS = 30  # they bring a start within 1e-9 standard deviations of its centre
+_KEY_STREAM = 1  # of the lanes' keys, apart from that of the starts
+
+
+class PopulationSampler(Sampler):
+    """The method that `sample` prefers for a plain or hierarchical problem with a `Population`."""
+
+    options = (*CHAIN_OPTIONS, "checkpoint", "progress")
+
+    @property
+    def name(self) -> str:
+        return "population"
+
+    def target(self, problem: Problem) -> Problem:
+        return problem
+
+    def suits(self, problem: Any) -> bool:
+        plain, layout = abstract(problem), Layout.of(problem)
+        observations = plain.likelihood.observations
+        is_dense = jax.eval_shape(_has_dense_noise, observations, plain.prior.template) is not None
+        return (
+            0 < layout.shared <= _MOST_SHARED
+            and 0 < layout.own <= _MOST_OWN
+            and plain.likelihood.traits.gradient
+            and not (is_dense or observations.is_complex)
+            and not any(isinstance(block, CountBlock) for block in problem.prior.blocks.values())
+        )
+
+    def run(self, job: Job) -> Samples:
+        fit = fit_of(job.problem)
+        target = Target.of(fit.solvers.joint, fit.modes)
+        # Stored positions mean nothing without their transports, which may differ by machine.
+        own = job.checkpoint.pinned("transports", (target.transports, target.sites))
+        target, metric = Target(target.joint, *own), Metric.of(fit.modes)
+        labels, v = _laplace_draws(fit, metric, _PILOT_DRAWS, np.random.default_rng(0))
+        typical, features = map_rows(Target.white, target, (labels, v))
+        edges = Edges.of(fit.layout, labels, v, features)
+        for number in range(_MOST_SOLVERS):
+
+            def choose(
+                typical: np.ndarray = typical, edges: Edges = edges, number: int = number
+            ) -> Choice:
+                wide = _white_edges(target, edges, _WIDENING)
+                return fit.solvers.cheapest(_some(typical), wide, grids=number < _MOST_GRIDS)
+
+            choice = job.checkpoint.remembered(f"solver-{number}", choose)
+            joint = fit.solvers.on(choice if isinstance(choice, float) else FrozenGrid(*choice))
+            with progress_bar(job.chains * job.draws, "sampling", job.progress) as bar:
+                run = _Run(job, fit, Target(joint, *own), f"population-{number}", bar)
+                if (samples := run.samples(metric)) is not None:
+                    return samples
+            typical, edges = run.typical, edges.joined(fit.layout, run.edges)
+        raise RuntimeError("no solver proved accurate on the draws; tighten the Population's rtol")
+
+
+def _has_dense_noise(observations: Any, u: PyTree) -> jax.Array | None:
+    """Only the presence of the result can leave a trace of shapes."""
+    noise = observations.noise
+    if not isinstance(noise, GaussianNoise):
+        return None
+    value = jnp.asarray(value_at(noise.value, u))
+    return value if noise.is_dense(value, observations.values.size) else None
+
+
+def _laplace_draws(
+    fit: Fit, metric: Metric, count: int, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Labels and v, which take the modes in turn, and either of an ambiguous subject's."""
+    labels = np.zeros((count, 1 + fit.layout.subjects), np.int32)
+    labels[:, 0] = np.arange(count) % metric.count
+    for row in labels:
+        places = 1 + np.array(fit.modes[row[0]].ambiguous, int)
+        row[places] = generator.integers(2, size=len(places))
+    normals = generator.standard_normal((count, metric.dimension))
+    return labels, np.array([metric.from_local(*each) for each in zip(labels[:, 0], normals)])
+
+
+def _white_edges(target: Target, edges: Edges, widening: float = 1.0) -> np.ndarray:
+    centres = np.zeros_like(edges.points)
+    centres[:, : target.joint.layout.shared] = target.transports.shared[edges.labels[:, 0], 0]
+    points = centres + widening * (edges.points - centres)
+    return map_rows(Target.white, target, (edges.labels, points))[0]
+
+
+def _some(points: np.ndarray) -> np.ndarray:
+    return points[np.linspace(0, len(points) - 1, min(len(points), _CHECKED_DRAWS)).astype(int)]
+
+
+class _Run:
+    """The lanes on one solver. Lane i belongs to the chain i // `group`.
+
+    Attributes:
+        typical, edges: white draws, and the edges of all draws, from the last stage that ran.
+    """
+
+    typical: np.ndarray
+    edges: Edges
+
+    def __init__(self, job: Job, fit: Fit, target: Target, name: str, bar: tqdm):
+        self.job, self.fit, self.target, self.name, self.bar = job, fit, target, name, bar
+        self.mapping = replaced(target, joint=fit.solvers.joint)  # one program serves all solvers
+        room = lanes_per_chain(job.chains, job.draws, job.dimension)
+        self.group = int(
+            job.checkpoint.pinned(name, max(math.ceil(_FEWEST_LANES / job.chains), room))
+        )
+        shape = job.chains * self.group, 2
+        keys = host_generator(job.key, _KEY_STREAM).integers(2**32, size=shape, dtype=np.uint32)
+        self.lanes = Lanes(target, keys, _TILE, run_segment)
+
+    def samples(self, metric: Any) -> Samples | None:
+        """Warm up and draw. Return None as soon as the solver proves too coarse."""
+        job, recorder, checkpoint = self.job, self.job.recorder, self.job.checkpoint
+        tuning = Tuning(metric, *Adaptation.first_steps(metric.dimension))
+        start = self._starts(metric), tuning, 0
+        (record,) = checkpoint.resumed(f"{self.name}-warmup", 1, self._warm_up, start)
+        positions, self.tuning, self.rounds = checkpoint.state
+        self.typical, self.edges = record["typical"], Edges(*(record[x] for x in Edges._fields))
+        if not self._is_accurate():
+            return None
+        state, tallies = (positions, recorder.start(None, checkpoint)), []
+        check = lambda _: recorder.check(checkpoint)  # noqa: E731
+        for record in checkpoint.resumed(self.name, job.draws, self._block, state, loaded=check):
+            edges = Edges(*(record.pop(x) for x in Edges._fields))
+            self.edges = self.edges.joined(self.fit.layout, edges)
+            tallies.append([record.pop(x) for x in ("acceptance", "divergences", "diverged_at")])
+            recorder.absorb(record)
+        acceptance, divergences, diverged_at = zip(*tallies)
+        self.typical, transitions = recorder.spot_checks, job.draws * job.thin
+        failures, unsolved = self._failures(np.vstack(diverged_at), int(np.sum(divergences)))
+        if unsolved > MOST_UNSOLVED * job.chains * transitions or not self._is_accurate():
+            return None
+        return job.recorded(
+            checkpoint.state[1],
+            acceptance=np.sum(acceptance, axis=0) / transitions,
+            step_size=float(self.tuning.step_size),
+            divergences=int(np.sum(divergences)),
+            failures=failures,
+            evaluations=job.chains * transitions * int(self.tuning.steps),
+            lanes=self.group,
+            modes=len(self.fit.modes),
+            starts=self.fit.starts,
+        )
+
+    def _starts(self, metric: Metric) -> Position:
+        """A chain's lanes start in one mode, so that R-hat shows it if jumps between them fail."""
+        job = self.job
+        labels, v = _laplace_draws(self.fit, metric, job.chains, host_generator(job.key))
+        centres = np.pad(metric.frames.centres[labels[:, 0]], [(0, 0), (0, len(metric.scales))])
+        for _ in range(_MOST_HALVINGS):
+            both = np.vstack([labels, labels]), np.vstack([v, centres])
+            own, lowest = np.split(self.target.joint.energies(self._white(*both)[0]), 2)
+            if (plausible := own < lowest + _SPARE_ENERGY + v.shape[1]).all():
+                break
+            v = np.where(plausible[:, None], v, (v + centres) / 2)
+        return Position(*(np.repeat(x, self.group, axis=0) for x in (labels, v, 0 * own)))
+
+    def _warm_up(self, _: int, state: PyTree) -> tuple[int, Arrays, PyTree]:
+        job, (ends, tuning, rounds) = self.job, state
+        drift = stats.t.isf(_FALSE_DRIFT / (4 * job.dimension), self.lanes.count - 1)
+        adaptation = Adaptation(tuning, job.target_acceptance or _USUAL_ACCEPTANCE, drift)
+        positions, labels, v = self.lanes.on_device(ends), ends.label, ends.point
+        for rounds in range(1, 1 + math.ceil(job.warmup / SEGMENT)):
+            positions, parts = self.lanes.advance(positions, adaptation.tuning, rounds)
+            segment: Segment = self.lanes.on_host(parts)
+            labels, v = _rows(segment.labels), _rows(segment.points)
+            if adaptation.update(segment._replace(labels=segment.labels[..., 0])).settled:
+                break
+        w, features = self._white(labels, v)
+        record = {"typical": _some(w), **Edges.of(self.fit.layout, labels, v, features)._asdict()}
+        return 1, record, (self.lanes.on_host(positions), adaptation.tuning, rounds)
+
+    def _block(self, first: int, state: PyTree) -> tuple[int, Arrays, PyTree]:
+        """Run the segment that holds draw number `first` of each chain."""
+        job, length = self.job, self.group * SEGMENT
+        number, skipped = divmod(first, length)
+        count = min(length - skipped, job.draws - first)
+        ends, parts = self.lanes.advance(
+            self.lanes.on_device(state[0]), self.tuning, self.rounds + 1 + number, job.thin
+        )
+        segment = self.lanes.on_host(parts)
+        labels, v, acceptance, divergences = (
+            in_turns(x, self.group)[:, skipped : skipped + count] for x in segment[:4]
+        )
+        w, features = self._white(_rows(labels), _rows(v))
+        record, moments = job.recorder.digest(w.reshape(v.shape), first, state[1])
+        record |= Edges.of(self.fit.layout, _rows(labels), _rows(v), features)._asdict()
+        record |= {"acceptance": acceptance.sum(axis=1), "divergences": divergences.sum(axis=1)}
+        diverged = ~np.isnan(segment.diverged_at[1][:, 0])
+        at = self._white(*segment.diverged_at)[0] if diverged.any() else segment.diverged_at[1]
+        record["diverged_at"] = at[diverged]
+        self.bar.update(job.chains * (first + count) - self.bar.n)
+        # A longer run repeats a segment that this one cut short, from the same positions.
+        positions = self.lanes.on_host(ends) if skipped + count == length else state[0]
+        return count, record, (positions, moments)
+
+    def _white(self, labels: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return map_rows(Target.white, self.mapping, (labels, v))
+
+    def _is_accurate(self) -> bool:
+        edges = _white_edges(self.mapping, self.edges)
+        return self.fit.solvers.test(_some(self.typical), edges, _SLACK_ON_DRAWS)(self.target.joint)
+
+    def _failures(self, points: np.ndarray, divergences: int) -> tuple[int, int]:
+        """Estimate how many divergences were failures, and how many of those the solver's own."""
+        if not len(points := _some(points[np.isfinite(points).all(axis=1)])):
+            return 0, 0
+        energies = self.target.joint.energies(points)
+        if np.isnan(energies).any():
+            self.fit.solvers.strengthen()
+        failed, unsolved = np.mean(~np.isfinite(energies)), np.mean(np.isnan(energies))
+        return round(failed * divergences), round(unsolved * divergences)
+
+
+def _rows(draws: np.ndarray) -> np.ndarray:
+    return draws.reshape(-1, draws.shape[-1])
