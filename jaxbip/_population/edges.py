@@ -11,7 +11,7 @@ class Edges(NamedTuple):
     """A point for each feature's greatest value, and one for its least.
 
     In it, each subject has the xi and the label of its own most extreme draw. Its g and its mode
-    are those of the draw with the most extreme mean over the subjects.
+    are those of the draw that is the most extreme of all.
 
     Attributes:
         heights: the signed feature at the draw behind each label.
@@ -24,8 +24,8 @@ class Edges(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, labels: np.ndarray, v: np.ndarray, features: np.ndarray) -> Self:
         """Gather them from draws, whose features have the shape (draw, feature, subject)."""
-        features = np.concatenate([features.mean(axis=-1, keepdims=True), features], axis=-1)
         heights = np.nan_to_num(np.hstack([features, -features]), nan=-np.inf)
+        heights = np.concatenate([heights.max(axis=-1, keepdims=True), heights], axis=-1)
         return cls._highest(layout, labels[:, None], v[:, None], heights)
 
     def joined(self, layout: Layout, other: "Edges") -> Self:

@@ -2,7 +2,7 @@
 
 The joint mode is of no use, since it lies in the neck of a funnel or far from the bulk. So the
 effects are integrated out by Laplace's method, and g descends on what is left. Steps in the effects
-alternate with steps in g, as in Lindstrom and Bates (1990).
+alternate with steps in g.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from .._core.module import remembered, replaced
 from .._priors.product import white_point
 from .._problem.forward import OutOfSteps
 from .joint import Joint, on_rows
-from .linearise import Linearisation, subject_misfits
+from .linearise import Linearisation, energies_and_misfits
 from .solvers import Solvers
 from .transport import Features, Transport, centre_at
 
@@ -174,7 +174,7 @@ class Fit:
         """
         trials = model.x + _LENGTHS[:, None, None] * _step(model.x, model.gradient, model.precision)
         gaps, (slope, curvature) = trials - base.x, base.prior
-        energies = subject_misfits(model.joint, self.layout.joined(model.g, trials))
+        energies = energies_and_misfits(model.joint, self.layout.joined(model.g, trials))[1]
         energies += np.sum(gaps * (slope + curvature * gaps / 2), axis=-1)
         best = trials[energies.argmin(axis=0), np.arange(self.layout.subjects)]
         return self.layout.joined(model.g, best), energies
@@ -241,7 +241,7 @@ def _promising(modes: list[Mode]) -> list[Mode]:
 
 
 def _step(point: np.ndarray, gradient: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """Newton's step along the last axis, damped to stay within a radius (Marquardt, 1963)."""
+    """Newton's step along the last axis, damped to stay within a radius."""
     radius = _RADIUS + np.linalg.norm(point, axis=-1)
     damping = np.linalg.norm(gradient, axis=-1) / radius
     curvatures, axes = np.linalg.eigh(np.nan_to_num(precision))

@@ -114,19 +114,23 @@ class FrozenPopulation(GridModel):
         return subject.observed(times, jnp.stack(path, axis=1) if is_split else path, p)
 
 
-def grid_of(population: "Population", points: PyTree, tolerance: float) -> FrozenGrid | None:
+def grid_of(
+    population: "Population", points: PyTree, tolerance: float, stiff: bool
+) -> FrozenGrid | None:
     """Choose each subject's steps for these values of its p, given as (point, subject, ...).
 
     A node that lies the share s of the way through the span of subject i is listed as 2 i + s, so
     that the union of two grids is again one. Stops are not listed.
     """
-    stiff, coded, doses = population.is_stiff, [], jax.device_get(population.doses)
+    coded, doses = [], jax.device_get(population.doses)
     for i, timeline in enumerate(_timelines(population)):
         system = population.subject.with_doses(doses[0][i], doses[1][i])
         own = jax.tree.map(lambda rows, i=i: rows[:, i], points)
         if (grid := chosen_grid(system, timeline, own, tolerance, stiff)) is None:
             return None
-        stiff, stops = stiff or grid.method != "tsit5", timeline.legs[0].stops
+        if grid.method != "tsit5" and not stiff:  # all the subjects share one method
+            return grid_of(population, points, tolerance, stiff=True)
+        stops = timeline.legs[0].stops
         coded += (_SPACING * i + np.setdiff1d(grid.nodes, [0, *stops]) / stops[-1]).tolist()
     return FrozenGrid("rodas4" if stiff else "tsit5", coded)
 

@@ -108,11 +108,17 @@ class Joint(Module):
     def log_target(self, w: jax.Array) -> jax.Array:
         """Return the log density up to a constant; NaN where the solver ran out of steps."""
         plain, z = self.given(w)
-        value = self._solved(plain).log_target(z)
-        if (hyperprior := self.prior.hyperparameters) is None:
-            return value
-        rest = hyperprior.white_log_density(w[: hyperprior.dimension]) - plain.likelihood.constant
-        return jnp.where(jnp.isfinite(rest), value + rest, -jnp.inf)
+        rest = self._log_hyperprior(w) - plain.likelihood.constant
+        return jnp.where(jnp.isfinite(rest), self._solved(plain).log_target(z) + rest, -jnp.inf)
+
+    def log_prior(self, w: jax.Array) -> jax.Array:
+        """Return the log density of w under the prior."""
+        plain, z = self.given(w)
+        return self._log_hyperprior(w) + plain.prior.white_log_density(z)
+
+    def _log_hyperprior(self, w: jax.Array) -> jax.Array | float:
+        prior = self.prior.hyperparameters
+        return 0.0 if prior is None else prior.white_log_density(w[: prior.dimension])
 
     def evaluated(self, w: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return the energy, the prediction and the coefficients, from one program."""

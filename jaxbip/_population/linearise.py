@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from scipy import sparse
 
 from .._core.inputs import PyTree, epsilon
@@ -103,11 +102,11 @@ class Linearisation:
         return replaced(transport, offset=(self.x - self.joint.layout.split(image)[1]).T)
 
 
-def subject_misfits(joint: Joint, points: np.ndarray) -> np.ndarray:
-    """Return each subject's misfit at each point, which is infinite where its solve fails."""
-    predictions = on_rows(Joint.evaluated, joint, points)[1]
+def energies_and_misfits(joint: Joint, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each point's energy, and each subject's misfit, which is infinite where it fails."""
+    energies, predictions, _ = on_rows(Joint.evaluated, joint, points)
     misfits = (_members(joint) @ on_rows(noise_terms, joint, (points, predictions)).misfit.T).T
-    return np.where(np.isfinite(misfits), misfits, np.inf)
+    return energies, np.where(np.isfinite(misfits), misfits, np.inf)
 
 
 def _members(joint: Joint) -> sparse.csr_array:
@@ -120,7 +119,8 @@ def noise_terms(joint: Joint, row: tuple[jax.Array, jax.Array]) -> NoiseTerms:
     """Return the terms for a white point and a prediction, which need not belong together."""
     w, prediction = row
     plain, z = joint.given(w)
-    u, likelihood = plain.prior.to_u(z), plain.likelihood
+    u = plain.prior.to_u(z)
+    likelihood: Any = plain.likelihood
     slope, curvature = jax.jvp(
         jax.grad(lambda prediction: likelihood.score(prediction, u)),
         (prediction,),
@@ -129,20 +129,17 @@ def noise_terms(joint: Joint, row: tuple[jax.Array, jax.Array]) -> NoiseTerms:
     # Laplace noise has no curvature, and the square of its score is its information.
     curvature = jnp.where(curvature == 0, slope**2, jnp.abs(curvature))
     slope, curvature = (jnp.where(jnp.isfinite(x), x, 0) for x in (slope, curvature))
-    misfit = _misfits(plain.likelihood, prediction, u).reshape(plain.forward.rows[0].size, -1)
+    misfit = _misfits(likelihood.observations, prediction, u).reshape(
+        plain.forward.rows[0].size, -1
+    )
     return NoiseTerms(
         misfit.sum(1), slope, curvature, joint.prior_expansion(*joint.layout.split(w))
     )
 
 
-def _misfits(likelihood: Any, prediction: jax.Array, u: PyTree) -> jax.Array:
-    observations = likelihood.observations
-    values, observed = observations.values, observations.observed
-    if isinstance(observations, GaussianObservations):
-        scales = jnp.where(observed, observations.whiten(jnp.ones_like(values), u), 1)
-        return observations.whitened_residual(prediction, u) ** 2 / 2 - jnp.log(scales)
-    law = observations.noise(prediction, u)
-    while isinstance(law, dist.Independent):
-        law = law.base_dist
-    terms = law.log_prob(values.astype(int) if law.support.is_discrete else values)
-    return -jnp.where(observed.reshape(*terms.shape, -1).all(-1), terms, 0)
+def _misfits(observations: Any, prediction: jax.Array, u: PyTree) -> jax.Array:
+    if not isinstance(observations, GaussianObservations):
+        return -observations.log_densities(prediction, u)
+    scales = observations.whiten(jnp.ones_like(observations.values), u)
+    squares = observations.whitened_residual(prediction, u) ** 2
+    return squares / 2 - jnp.log(jnp.where(observations.observed, scales, 1))

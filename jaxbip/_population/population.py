@@ -211,7 +211,7 @@ class Population(IntegratedModel):
 
     def grid_for(self, points: PyTree, tolerance: float) -> FrozenGrid | None:
         parameters = vectorised(Population.parameters)(self, points)
-        return grid_of(self, jax.device_get(parameters), tolerance)
+        return grid_of(self, jax.device_get(parameters), tolerance, self.is_stiff)
 
     def on_frozen_grid(self, grid: FrozenGrid | None, u: PyTree) -> FrozenPopulation | None:
         if not self.suits_grids(u):

@@ -4,13 +4,14 @@ Every move passes a Metropolis test on the problem's own density. So the prior a
 couple the subjects in any way, and only the speed relies on their independence.
 """
 
+import functools
 import math
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import stats
 from tqdm import tqdm
 
 from .._core.functions import value_at
@@ -39,13 +40,12 @@ _MOST_OWN = 32  # effects of a subject, whose factorisation is written out
 _FEWEST_LANES = 16  # a segment of fewer would say too little to adapt on
 _TILE = 8  # lanes in a call on a CPU, which fill a vector
 _USUAL_ACCEPTANCE = 0.9  # as for other lanes; the subject with the sharpest curvature sets the step
-_FALSE_DRIFT = 0.05  # the chance that noise in some coordinate prolongs warm-up by a round
 _PILOT_DRAWS = 512  # from Laplace's approximation, for the first solver
-_WIDENING = 1.4  # of the edges for which a solver is chosen, as a longer run reaches farther
+_WIDENING = 1.3  # of the edges for which a solver is chosen, as a longer run reaches farther
 _CHECKED_DRAWS = 24  # at which a solver's error is measured; each is a solve of every subject
 _SLACK_ON_DRAWS = 3  # times the allowed error, so that noise in its estimate repeats no run
-_MOST_GRIDS = 4  # each is chosen with the edges of the runs before
-_MOST_SOLVERS = 7  # in all; the adaptive solver has only three tolerances
+_MOST_SOLVERS = 7  # that are tried in turn: some grids, and then the adaptive solver
+_MOST_CUTS = 3  # of the step for divergences; those that remain come from a wall, not a curvature
 _SPARE_ENERGY = 10  # a start may lie this far above its centre, plus twice a Gaussian's mean excess
 _MOST_HALVINGS = 30  # they bring a start within 1e-9 standard deviations of its centre
 _KEY_STREAM = 1  # of the lanes' keys, apart from that of the starts
@@ -65,13 +65,11 @@ class PopulationSampler(Sampler):
 
     def suits(self, problem: Any) -> bool:
         plain, layout = abstract(problem), Layout.of(problem)
-        observations = plain.likelihood.observations
-        is_dense = jax.eval_shape(_has_dense_noise, observations, plain.prior.template) is not None
         return (
             0 < layout.shared <= _MOST_SHARED
             and 0 < layout.own <= _MOST_OWN
             and plain.likelihood.traits.gradient
-            and not (is_dense or observations.is_complex)
+            and eqx.filter_eval_shape(_has_terms_by_row, plain, np.zeros(plain.prior.dimension))
             and not any(isinstance(block, CountBlock) for block in problem.prior.blocks.values())
         )
 
@@ -85,13 +83,7 @@ class PopulationSampler(Sampler):
         typical, features = map_rows(Target.white, target, (labels, v))
         edges = Edges.of(fit.layout, labels, v, features)
         for number in range(_MOST_SOLVERS):
-
-            def choose(
-                typical: np.ndarray = typical, edges: Edges = edges, number: int = number
-            ) -> Choice:
-                wide = _white_edges(target, edges, _WIDENING)
-                return fit.solvers.cheapest(_some(typical), wide, grids=number < _MOST_GRIDS)
-
+            choose = functools.partial(_solver_for, fit, target, typical, edges, number)
             choice = job.checkpoint.remembered(f"solver-{number}", choose)
             joint = fit.solvers.on(choice if isinstance(choice, float) else FrozenGrid(*choice))
             with progress_bar(job.chains * job.draws, "sampling", job.progress) as bar:
@@ -102,13 +94,18 @@ class PopulationSampler(Sampler):
         raise RuntimeError("no solver proved accurate on the draws; tighten the Population's rtol")
 
 
-def _has_dense_noise(observations: Any, u: PyTree) -> jax.Array | None:
-    """Only the presence of the result can leave a trace of shapes."""
-    noise = observations.noise
-    if not isinstance(noise, GaussianNoise):
-        return None
-    value = jnp.asarray(value_at(noise.value, u))
-    return value if noise.is_dense(value, observations.values.size) else None
+def _has_terms_by_row(plain: Any, w: jax.Array) -> bool:
+    """Say whether the noise's misfit is a sum over the rows of the table."""
+    observations, u = plain.likelihood.observations, plain.prior.to_u(w)
+    if isinstance(noise := observations.noise, GaussianNoise):
+        scale = jnp.asarray(value_at(noise.value, u))
+        return not (observations.is_complex or noise.is_dense(scale, observations.values.size))
+    rows = plain.forward.rows[0].shape
+    return observations.log_densities(plain.forward.data, u).shape[: len(rows)] == rows
+
+
+def _solver_for(fit: Fit, target: Target, typical: np.ndarray, edges: Edges, failed: int) -> Choice:
+    return fit.solvers.cheapest(_some(typical), _white_edges(target, edges, _WIDENING), failed)
 
 
 def _laplace_draws(
@@ -164,31 +161,34 @@ class _Run:
         (record,) = checkpoint.resumed(f"{self.name}-warmup", 1, self._warm_up, start)
         positions, self.tuning, self.rounds = checkpoint.state
         self.typical, self.edges = record["typical"], Edges(*(record[x] for x in Edges._fields))
-        if not self._is_accurate():
+        if record["is_walled"] or not self._is_accurate():
             return None
-        state, tallies = (positions, recorder.start(None, checkpoint)), []
-        check = lambda _: recorder.check(checkpoint)  # noqa: E731
-        for record in checkpoint.resumed(self.name, job.draws, self._block, state, loaded=check):
-            edges = Edges(*(record.pop(x) for x in Edges._fields))
-            self.edges = self.edges.joined(self.fit.layout, edges)
-            tallies.append([record.pop(x) for x in ("acceptance", "divergences", "diverged_at")])
-            recorder.absorb(record)
-        acceptance, divergences, diverged_at = zip(*tallies)
-        self.typical, transitions = recorder.spot_checks, job.draws * job.thin
-        failures, unsolved = self._failures(np.vstack(diverged_at), int(np.sum(divergences)))
-        if unsolved > MOST_UNSOLVED * job.chains * transitions or not self._is_accurate():
+        state, transitions = (positions, recorder.start(None, checkpoint)), job.draws * job.thin
+        acceptance, counts = np.zeros(job.chains), np.zeros(3)
+        blocks = checkpoint.resumed(self.name, job.draws, self._block, state, loaded=self._check)
+        for record in blocks:
+            self.edges = self.edges.joined(self.fit.layout, Edges(*map(record.get, Edges._fields)))
+            acceptance, counts = acceptance + record["acceptance"], counts + record["counts"]
+            recorder.absorb({name: x for name, x in record.items() if name not in Edges._fields})
+            if counts[2] > MOST_UNSOLVED * job.chains * transitions:
+                return None
+        self.typical = recorder.spot_checks
+        if not self._is_accurate():
             return None
         return job.recorded(
             checkpoint.state[1],
-            acceptance=np.sum(acceptance, axis=0) / transitions,
+            acceptance=acceptance / transitions,
             step_size=float(self.tuning.step_size),
-            divergences=int(np.sum(divergences)),
-            failures=failures,
+            divergences=round(counts[0]),
+            failures=round(counts[1]),
             evaluations=job.chains * transitions * int(self.tuning.steps),
             lanes=self.group,
             modes=len(self.fit.modes),
             starts=self.fit.starts,
         )
+
+    def _check(self, _: PyTree) -> None:
+        self.job.recorder.check(self.job.checkpoint)
 
     def _starts(self, metric: Metric) -> Position:
         """A chain's lanes start in one mode, so that R-hat shows it if jumps between them fail."""
@@ -205,17 +205,24 @@ class _Run:
 
     def _warm_up(self, _: int, state: PyTree) -> tuple[int, Arrays, PyTree]:
         job, (ends, tuning, rounds) = self.job, state
-        drift = stats.t.isf(_FALSE_DRIFT / (4 * job.dimension), self.lanes.count - 1)
-        adaptation = Adaptation(tuning, job.target_acceptance or _USUAL_ACCEPTANCE, drift)
+        adaptation = Adaptation(tuning, job.target_acceptance or _USUAL_ACCEPTANCE, few_lanes=True)
         positions, labels, v = self.lanes.on_device(ends), ends.label, ends.point
+        cuts, is_walled = 0, False
         for rounds in range(1, 1 + math.ceil(job.warmup / SEGMENT)):
             positions, parts = self.lanes.advance(positions, adaptation.tuning, rounds)
             segment: Segment = self.lanes.on_host(parts)
             labels, v = _rows(segment.labels), _rows(segment.points)
-            if adaptation.update(segment._replace(labels=segment.labels[..., 0])).settled:
+            if is_walled := bool(self._divergences(segment)[2]):
+                break
+            cuts += bool(segment.divergences.any()) and rounds > 1
+            seen = segment.divergences * (cuts <= _MOST_CUTS)
+            if adaptation.update(
+                segment._replace(labels=segment.labels[..., 0], divergences=seen)
+            ).settled:
                 break
         w, features = self._white(labels, v)
-        record = {"typical": _some(w), **Edges.of(self.fit.layout, labels, v, features)._asdict()}
+        record = {"typical": _some(w), "is_walled": np.array(is_walled)}
+        record |= Edges.of(self.fit.layout, labels, v, features)._asdict()
         return 1, record, (self.lanes.on_host(positions), adaptation.tuning, rounds)
 
     def _block(self, first: int, state: PyTree) -> tuple[int, Arrays, PyTree]:
@@ -233,10 +240,8 @@ class _Run:
         w, features = self._white(_rows(labels), _rows(v))
         record, moments = job.recorder.digest(w.reshape(v.shape), first, state[1])
         record |= Edges.of(self.fit.layout, _rows(labels), _rows(v), features)._asdict()
-        record |= {"acceptance": acceptance.sum(axis=1), "divergences": divergences.sum(axis=1)}
-        diverged = ~np.isnan(segment.diverged_at[1][:, 0])
-        at = self._white(*segment.diverged_at)[0] if diverged.any() else segment.diverged_at[1]
-        record["diverged_at"] = at[diverged]
+        counts = self._divergences(segment) * divergences.sum() / max(1, segment.divergences.sum())
+        record |= {"acceptance": acceptance.sum(axis=1), "counts": counts}
         self.bar.update(job.chains * (first + count) - self.bar.n)
         # A longer run repeats a segment that this one cut short, from the same positions.
         positions = self.lanes.on_host(ends) if skipped + count == length else state[0]
@@ -249,15 +254,19 @@ class _Run:
         edges = _white_edges(self.mapping, self.edges)
         return self.fit.solvers.test(_some(self.typical), edges, _SLACK_ON_DRAWS)(self.target.joint)
 
-    def _failures(self, points: np.ndarray, divergences: int) -> tuple[int, int]:
-        """Estimate how many divergences were failures, and how many of those the solver's own."""
-        if not len(points := _some(points[np.isfinite(points).all(axis=1)])):
-            return 0, 0
-        energies = self.target.joint.energies(points)
-        if np.isnan(energies).any():
-            self.fit.solvers.strengthen()
-        failed, unsolved = np.mean(~np.isfinite(energies)), np.mean(np.isnan(energies))
-        return round(failed * divergences), round(unsolved * divergences)
+    def _divergences(self, segment: Segment) -> np.ndarray:
+        """Count all, those at which the model failed, and those that the solver caused.
+
+        Each lane's last divergence stands for all of its own.
+        """
+        counts = segment.divergences.sum(axis=1)
+        if not counts.any():
+            return np.zeros(3)
+        joint, points = self.target.joint, self._white(*segment.diverged_at)[0][counts > 0]
+        typical = self._white(segment.labels[:, -1], segment.points[:, -1])[0]
+        failed = ~np.isfinite(joint.energies(points))
+        faults = self.fit.solvers.faults(joint, points, _some(typical))
+        return np.array([np.ones(len(points)), failed, faults]) @ counts[counts > 0]
 
 
 def _rows(draws: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Coordinates in which each subject's effects are nearly standard normal, whatever g is.
 
 Effects that the data pin down must follow the population's mean and spread, and effects that they
-do not must keep their white coordinates. Either choice alone leaves a funnel (Papaspiliopoulos,
-Roberts and Sköld, 2007). So x_i = m_i(g) + L_i(g)^-T xi_i, where N(m_i, (L_i L_i^T)^-1) approximates
-the law of x_i given g and the data (Osmundsen, Kleppe and Liesenfeld, 2021).
+do not must keep their white coordinates. Either choice alone leaves a funnel.
+
+So x_i = m_i(g) + L_i(g)^-T xi_i, where m_i and L_i L_i^T are the mean
+and the precision of a normal approximation to the law of x_i given g and the data.
 
 That law takes no solve. A subject's misfit is replaced by a quadratic in its features, which are
 the coefficients of its ODE on the scale where they are most nearly affine in x_i. The map is one to

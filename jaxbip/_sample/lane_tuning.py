@@ -27,6 +27,7 @@ _FEWEST_ROUNDS = 3  # one to leave the starts, one to fit the metric, and one to
 SHORTEST_WARMUP = _FEWEST_ROUNDS * SEGMENT
 _NOTABLE_FRAME = 0.01  # a share of the draws; too few lanes visit a rarer frame to judge its jumps
 _LARGEST_DRIFT = 4.0  # standard errors between two rounds, in any coordinate's mean or size
+_FALSE_DRIFT = 0.05  # with few lanes, the chance that noise prolongs warm-up by a round
 _LARGEST_KURTOSIS = 25.0  # a curved ridge stays under it, and a t law with three degrees does not
 _MOST_DIVERGENT = 2e-3  # of transitions; more show a region that the step is too long for
 
@@ -41,10 +42,9 @@ class Verdict(NamedTuple):
 class Adaptation:
     """The present `tuning`, which `update` improves from each segment of warm-up."""
 
-    def __init__(
-        self, tuning: Tuning, target_acceptance: float, largest_drift: float = _LARGEST_DRIFT
-    ):
-        self.tuning, self.target, self._largest_drift = tuning, target_acceptance, largest_drift
+    def __init__(self, tuning: Tuning, target_acceptance: float, few_lanes: bool = False):
+        """With `few_lanes`, the worst of many coordinates is largely noise, and is judged so."""
+        self.tuning, self.target, self._few_lanes = tuning, target_acceptance, few_lanes
         self._length, self._relaxations, self._rounds = _QUARTER_TURN, 0.0, 0
         self._longest_step = math.inf
         self._segments: list[Segment] = []
@@ -67,6 +67,8 @@ class Adaptation:
         self._relaxations += SEGMENT * (1 - correlation)
         stable = segment.divergences.mean() <= _MOST_DIVERGENT
         tuned = stable and acceptance > self.target - _ACCEPTANCE_SLACK
+        if self._few_lanes:  # sizes stay correlated by a half at any length, which is near _SLOW
+            within = _autocorrelation(local[..., : frames.dimension], 0.0)
         lengthens = tuned and self._rounds > 1 and within > _SLOW and steps < _MOST_STEPS
         waited = self._rounds >= _FEWEST_ROUNDS and self._relaxations >= _RELAXATIONS
         if tuned and waited and not lengthens and not self._drifts(features):
@@ -100,7 +102,9 @@ class Adaptation:
         """Lanes are independent, so their own changes give the error of the mean change."""
         changes = features.mean(axis=1) - self._features(self._segments[-2]).mean(axis=1)
         errors = changes.std(axis=0) / math.sqrt(len(changes))
-        return bool(np.any(np.abs(changes.mean(axis=0)) > self._largest_drift * errors))
+        by_chance = -special.stdtrit(len(changes) - 1, _FALSE_DRIFT / (2 * len(errors)))
+        largest = by_chance if self._few_lanes else _LARGEST_DRIFT
+        return bool(np.any(np.abs(changes.mean(axis=0)) > largest * errors))
 
     def _is_suitable(self, segment: Segment, correlation: float) -> bool:
         size = segment.points.shape[-1]
