@@ -5,8 +5,10 @@ effects are integrated out by Laplace's method, and g descends on what is left. 
 alternate with steps in g.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -134,9 +136,9 @@ class Fit:
         modes = [self._round(joint, point) for point in points]
         for count in range(1, _MOST_ROUNDS):
             modes = _promising(modes)
-            if regrids := (count >= _FIRST_REGRID and count & (count - 1) == 0) or all(
-                mode.fall < _SETTLED for mode in modes
-            ):
+            # Descents that seem settled may only have met the edge of their grid's stability.
+            is_due = count >= _FIRST_REGRID and count.bit_count() == 1
+            if regrids := is_due or all(mode.fall < _SETTLED for mode in modes):
                 joint = self.solvers.rough(np.array([mode.point for mode in modes]))
             modes = [
                 self._round(joint, mode.point) if regrids or mode.fall >= _SETTLED else mode
@@ -224,11 +226,15 @@ class Fit:
         return self.layout.split(w)[1], model.precision, np.where(falling, -np.inf, masses)
 
 
-def fit_of(problem: object) -> Fit:
+def fit_of(problem: Any) -> Fit:
     """Return the search for this problem, which is made once and depends on no key."""
-    return remembered(
-        problem, "population", lambda: Fit(jax.device_put(Joint.of(replaced(problem))))
-    )
+
+    def search() -> Fit:
+        return Fit(jax.device_put(Joint.of(replaced(problem))))  # a memo must not hold its owner
+
+    fit = copy.copy(remembered(problem, "population", search))
+    fit.solvers = copy.copy(fit.solvers)  # a run may strengthen them, which the next must not see
+    return fit
 
 
 def _promising(modes: list[Mode]) -> list[Mode]:
@@ -259,8 +265,6 @@ def _differences(
     values = function(np.vstack([np.zeros(size), moves, -moves]))
     above, below = np.split(np.where(np.isfinite(values - values[0]), values - values[0], 0)[1:], 2)
     bends = (above + below) / step**2
-    hessian = np.diag(bends[:size])
-    hessian[first, second] = hessian[second, first] = (
-        bends[size:] - bends[first] - bends[second]
-    ) / 2
+    hessian, mixed = np.diag(bends[:size]), (bends[size:] - bends[first] - bends[second]) / 2
+    hessian[first, second] = hessian[second, first] = mixed
     return (above - below)[:size] / (2 * step), hessian

@@ -50,7 +50,7 @@ class Lattice(Module):
     @classmethod
     def of(cls, population: "Population", grid: FrozenGrid, splits: int = 1) -> Self:
         """Step through the subjects' stops and a grid's nodes, with each gap cut in `splits`."""
-        coded, times, amounts = np.array(grid.nodes), *jax.device_get(population.doses)
+        coded, (times, amounts) = np.array(grid.nodes), jax.device_get(population.doses)
         tables, first_doses, reached = [], [], []
         for i, timeline in enumerate(_timelines(population)):
             (leg,) = timeline.legs

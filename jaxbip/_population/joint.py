@@ -123,7 +123,7 @@ class Joint(Module):
     def evaluated(self, w: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return the energy, the prediction and the coefficients, from one program."""
         plain, z = self.given(w)
-        prediction = self._solved(plain).likelihood.predict(plain.prior.to_u(z))[0]
+        prediction = self._solved(plain).forward.solve(plain.prior.to_u(z))[0]
         return -self.log_target(w), prediction, self.coefficients(w)
 
     def parameters(self, w: jax.Array) -> PyTree:

@@ -48,7 +48,7 @@ class Linearisation:
         self.joint, layout, step = joint, joint.layout, epsilon() ** (1 / 3)
         self.g, self.x = layout.split(w)
         units = np.eye(layout.own + layout.shared)[: None if with_shared else layout.own]
-        moves = step * np.vstack([0 * units[0], units, -units])
+        moves = _moves(step * units)
         points = layout.joined(
             self.g + moves[:, layout.own :], self.x + moves[:, None, : layout.own]
         )
@@ -97,9 +97,17 @@ class Linearisation:
             gain=np.median(gains, axis=0) if len(gains) else 0 * self.g,
             stiffness=self._stiffness.T,
             offset=0 * self.x.T,
+            drift=np.zeros((len(self.g), *self.x.T.shape)),
         )
-        image = on_rows(centre_at, (self.joint, transport), self.g[None])[0][0]
-        return replaced(transport, offset=(self.x - self.joint.layout.split(image)[1]).T)
+        moves = _moves(self._step * np.eye(len(self.g)))
+        images = on_rows(centre_at, (self.joint, transport), self.g + moves)[0]
+        means = self.joint.layout.split(images)[1]
+        return replaced(transport, offset=(self.x - means[0]).T, drift=self._derivative(means).T)
+
+
+def _moves(steps: np.ndarray) -> np.ndarray:
+    """No move, each of the steps, and each of their opposites."""
+    return np.vstack([0 * steps[0], steps, -steps])
 
 
 def energies_and_misfits(joint: Joint, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -28,7 +28,7 @@ from .records import Records, as_names, column_names, read_records
 from .sampler import PopulationSampler
 from .subject import Subject, as_jump
 
-_SAME_TIME = 16  # roundings; a timeline keeps only one of two breaks that are closer than a quarter
+_SAME_TIME = 16  # roundings, within which doses are added up; a timeline merges closer breaks
 
 
 class Population(IntegratedModel):
@@ -279,7 +279,7 @@ def _doses(
     """One subject's distinct times of doses and breaks, from t0 on, and the total at each."""
     slack = _SAME_TIME * epsilon() * max(np.abs(times).max(), abs(t0))
     times = np.concatenate([times[amounts != 0], breaks[breaks > t0], [t0]])
-    amounts = np.pad(amounts[amounts != 0], (0, len(times) - np.count_nonzero(amounts)))
+    amounts = np.pad(amounts[amounts != 0], (0, len(times) - int(np.count_nonzero(amounts))))
     order = np.argsort(times)
     firsts = np.flatnonzero(np.diff(times[order], prepend=-np.inf) > slack)
     return times[order][firsts], np.add.reduceat(amounts[order], firsts)

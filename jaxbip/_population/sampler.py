@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 from tqdm import tqdm
 
 from .._core.functions import value_at
@@ -23,7 +24,7 @@ from .._problem.gaussian_noise import GaussianNoise
 from .._runtime.batch import map_rows
 from .._runtime.checkpoint import Arrays
 from .._runtime.progress import progress_bar
-from .._sample.checks import MOST_UNSOLVED
+from .._sample.checks import MOST_UNSOLVED, NOTABLE_SHARE
 from .._sample.diagnostics import SEGMENT, in_turns
 from .._sample.lane_tuning import Adaptation
 from .._sample.lanes import Lanes, Position, Segment, Tuning, lanes_per_chain
@@ -79,7 +80,8 @@ class PopulationSampler(Sampler):
         # Stored positions mean nothing without their transports, which may differ by machine.
         own = job.checkpoint.pinned("transports", (target.transports, target.sites))
         target, metric = Target(target.joint, *own), Metric.of(fit.modes)
-        labels, v = _laplace_draws(fit, metric, _PILOT_DRAWS, np.random.default_rng(0))
+        modes = np.arange(_PILOT_DRAWS) % metric.count
+        labels, v = _laplace_draws(fit, metric, modes, np.random.default_rng(0))
         typical, features = map_rows(Target.white, target, (labels, v))
         edges = Edges.of(fit.layout, labels, v, features)
         for number in range(_MOST_SOLVERS):
@@ -109,15 +111,15 @@ def _solver_for(fit: Fit, target: Target, typical: np.ndarray, edges: Edges, fai
 
 
 def _laplace_draws(
-    fit: Fit, metric: Metric, count: int, generator: np.random.Generator
+    fit: Fit, metric: Metric, modes: np.ndarray, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Labels and v, which take the modes in turn, and either of an ambiguous subject's."""
-    labels = np.zeros((count, 1 + fit.layout.subjects), np.int32)
-    labels[:, 0] = np.arange(count) % metric.count
+    """Labels and v in each of these modes, with each ambiguous subject in either of its own."""
+    labels = np.zeros((len(modes), 1 + fit.layout.subjects), np.int32)
+    labels[:, 0] = modes
     for row in labels:
         places = 1 + np.array(fit.modes[row[0]].ambiguous, int)
         row[places] = generator.integers(2, size=len(places))
-    normals = generator.standard_normal((count, metric.dimension))
+    normals = generator.standard_normal((len(modes), metric.dimension))
     return labels, np.array([metric.from_local(*each) for each in zip(labels[:, 0], normals)])
 
 
@@ -146,9 +148,8 @@ class _Run:
         self.job, self.fit, self.target, self.name, self.bar = job, fit, target, name, bar
         self.mapping = replaced(target, joint=fit.solvers.joint)  # one program serves all solvers
         room = lanes_per_chain(job.chains, job.draws, job.dimension)
-        self.group = int(
-            job.checkpoint.pinned(name, max(math.ceil(_FEWEST_LANES / job.chains), room))
-        )
+        group = max(math.ceil(_FEWEST_LANES / job.chains), room)
+        self.group = int(job.checkpoint.pinned(name, group))
         shape = job.chains * self.group, 2
         keys = host_generator(job.key, _KEY_STREAM).integers(2**32, size=shape, dtype=np.uint32)
         self.lanes = Lanes(target, keys, _TILE, run_segment)
@@ -160,14 +161,14 @@ class _Run:
         start = self._starts(metric), tuning, 0
         (record,) = checkpoint.resumed(f"{self.name}-warmup", 1, self._warm_up, start)
         positions, self.tuning, self.rounds = checkpoint.state
-        self.typical, self.edges = record["typical"], Edges(*(record[x] for x in Edges._fields))
+        self.typical, self.edges = record["typical"], _edges_in(record)
         if record["is_walled"] or not self._is_accurate():
             return None
         state, transitions = (positions, recorder.start(None, checkpoint)), job.draws * job.thin
         acceptance, counts = np.zeros(job.chains), np.zeros(3)
         blocks = checkpoint.resumed(self.name, job.draws, self._block, state, loaded=self._check)
         for record in blocks:
-            self.edges = self.edges.joined(self.fit.layout, Edges(*map(record.get, Edges._fields)))
+            self.edges = self.edges.joined(self.fit.layout, _edges_in(record))
             acceptance, counts = acceptance + record["acceptance"], counts + record["counts"]
             recorder.absorb({name: x for name, x in record.items() if name not in Edges._fields})
             if counts[2] > MOST_UNSOLVED * job.chains * transitions:
@@ -192,8 +193,9 @@ class _Run:
 
     def _starts(self, metric: Metric) -> Position:
         """A chain's lanes start in one mode, so that R-hat shows it if jumps between them fail."""
-        job = self.job
-        labels, v = _laplace_draws(self.fit, metric, job.chains, host_generator(job.key))
+        job, shares = self.job, special.softmax(metric.frames.log_weights)
+        modes = np.arange(job.chains) % np.sum(shares >= NOTABLE_SHARE)
+        labels, v = _laplace_draws(self.fit, metric, modes, host_generator(job.key))
         centres = np.pad(metric.frames.centres[labels[:, 0]], [(0, 0), (0, len(metric.scales))])
         for _ in range(_MOST_HALVINGS):
             both = np.vstack([labels, labels]), np.vstack([v, centres])
@@ -216,9 +218,8 @@ class _Run:
                 break
             cuts += bool(segment.divergences.any()) and rounds > 1
             seen = segment.divergences * (cuts <= _MOST_CUTS)
-            if adaptation.update(
-                segment._replace(labels=segment.labels[..., 0], divergences=seen)
-            ).settled:
+            watched = segment._replace(labels=segment.labels[..., 0], divergences=seen)
+            if adaptation.update(watched).settled:
                 break
         w, features = self._white(labels, v)
         record = {"typical": _some(w), "is_walled": np.array(is_walled)}
@@ -267,6 +268,10 @@ class _Run:
         failed = ~np.isfinite(joint.energies(points))
         faults = self.fit.solvers.faults(joint, points, _some(typical))
         return np.array([np.ones(len(points)), failed, faults]) @ counts[counts > 0]
+
+
+def _edges_in(record: Arrays) -> Edges:
+    return Edges(*(record[name] for name in Edges._fields))
 
 
 def _rows(draws: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The cheapest solver of a population that is accurate at given points."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -56,9 +56,8 @@ class Solvers:
         while True:
             joint = self.on(tolerance)
             if short_steps:
-                joint = replaced(
-                    joint, solver=self.population.with_fewest_steps(_SHORT_STEPS).integrator
-                )
+                short = self.population.with_fewest_steps(_SHORT_STEPS)
+                joint = replaced(joint, solver=short.integrator)
             if not np.isnan((found := energies_and_misfits(joint, points))[0]).any():
                 return found
             if not self.strengthen():
@@ -82,8 +81,10 @@ class Solvers:
         """
         test, exact = self.test(typical, edges), self._exact(edges, _LOOSE_TOLERANCES[0])[0]
         usable = np.vstack([edges[np.isfinite(exact)], typical])
-        points = usable[: _GRID_POINTS * (1 + len(edges) // _GRID_POINTS) * (failed < _MOST_GRIDS)]
-        for choice in itertools.chain(self._grids(points, failed > 0), _LOOSE_TOLERANCES, [0.0]):
+        points = usable[: _GRID_POINTS * (1 + len(edges) // _GRID_POINTS)]
+        grids = self._grids(points, stiff=failed > 0) if failed < _MOST_GRIDS else ()
+        choices: Iterable[Choice] = itertools.chain(grids, _LOOSE_TOLERANCES, [0.0])
+        for choice in choices:
             if test(self.on(choice)):
                 return choice
         raise RuntimeError(
@@ -116,16 +117,11 @@ class Solvers:
         own, highest = joint.energies(points), joint.energies(typical).max()
         exact = self.on(_LOOSE_TOLERANCES[1]).energies(points)
         # Where the adaptive solver gives up, only the prior can show that a point is absurd.
-        if (
-            unknown := np.isnan(exact)
-            & (self._surprise(points) < self._surprise(typical).max() + _PLAUSIBLE)
-        ).any():
+        priors = [on_rows(Joint.log_prior, self.joint, x) for x in (points, typical)]
+        if (unknown := np.isnan(exact) & (priors[0] > priors[1].min() - _PLAUSIBLE)).any():
             exact[unknown] = self._exact(points[unknown], _LOOSE_TOLERANCES[1])[0]
         with np.errstate(invalid="ignore"):
             return (exact < highest + _PLAUSIBLE) & ~(np.abs(own - exact) < _DIVERGENT_ERROR)
-
-    def _surprise(self, points: np.ndarray) -> np.ndarray:
-        return -on_rows(Joint.log_prior, self.joint, points)
 
     def _grids(self, points: np.ndarray, stiff: bool) -> Iterator[FrozenGrid]:
         """Ever finer grids for these white points."""
@@ -133,7 +129,6 @@ class Solvers:
             return
         rows = np.arange(-(-len(points) // _GRID_POINTS) * _GRID_POINTS) % len(points)
         parameters = on_rows(Joint.parameters, self.joint, points[rows])
-        stiff = stiff or self.population.is_stiff
         for tolerance in _TOLERANCES:
             if (grid := grid_of(self.population, parameters, tolerance, stiff)) is None:
                 return

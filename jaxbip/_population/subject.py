@@ -1,7 +1,7 @@
 """The user's functions for one subject, and their action on the solvers' flat states."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -49,7 +49,11 @@ class Subject(Module):
         """Return the flat state after a dose. An amount of zero is no dose."""
         if (jump := self.jump) is None:
             return z
-        rule: Any = lambda t, z, p: jump(t, z, p, jnp.where(amount == 0, 1, amount))  # noqa: E731
+
+        def rule(t: Scalar, z: PyTree, p: PyTree) -> PyTree:
+            # A rule that is singular at zero would spoil the gradient, though it is discarded.
+            return jump(t, z, p, jnp.where(amount == 0, 1, amount))
+
         return jnp.where(amount == 0, z, self.system.apply(rule, "jump", t, z, p))
 
     def with_doses(self, times: jax.Array, amounts: jax.Array) -> System:
@@ -99,7 +103,7 @@ class _Doses(Module):
 
     def __call__(self, t: jax.Array, z: PyTree, p: PyTree) -> PyTree:
         amount = self.amounts[jnp.argmin(jnp.abs(self.times - t))]
-        dosed = as_state(self.jump(t, z, p, amount), jnp.asarray)
+        dosed = as_state(self.jump(t, z, p, jnp.where(amount == 0, 1, amount)), jnp.asarray)
         return jax.tree.map(lambda old, new: jnp.where(amount == 0, old, new), z, dosed)
 
 
@@ -113,7 +117,7 @@ class Bolus(Module):
             return z | {self.into: z[self.into] + amount}
         is_vector = isinstance(z, jax.Array) and z.ndim <= 1
         if is_vector and self.into in range(z.size):
-            return z + amount * np.eye(z.size)[self.into].reshape(z.shape)
+            return z + amount * (np.arange(z.size) == self.into).reshape(z.shape)
         entries = list(z) if isinstance(z, dict) else list(range(z.size)) if is_vector else []
         raise ValueError(
             f"into must be one of the state's entries {entries}, got {self.into!r}; for any other "

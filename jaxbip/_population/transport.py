@@ -18,7 +18,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.inputs import float_dtype
 from .._core.module import Module
 from .joint import Joint
 
@@ -37,10 +36,11 @@ class Features(Module):
     def of(cls, below: np.ndarray, middle: np.ndarray, above: np.ndarray) -> Self:
         """Choose from coefficients at x - d, x and x + d, each as (point, subject, coefficient)."""
         chosen = []
-        for j, values in enumerate(np.moveaxis([below, middle, above], -1, 0)):
+        for j, values in enumerate(np.moveaxis(np.stack([below, middle, above]), -1, 0)):
             if not np.isfinite(values).all() or not np.ptp(values, axis=(0, 1)).any():
                 continue
-            signed, bends = np.sign(values), {}
+            signed = np.sign(values)
+            bends: dict[str, float] = {}
             has_sign = signed.any() and np.all(signed == signed[:1, :1])
             allowed = has_sign, True, np.all((values > 0) & (values < 1))
             for scale in (scale for scale, fits in zip(_SCALES, allowed) if fits):
@@ -61,7 +61,7 @@ def _scaled(value: Any, scale: str, xp: Any) -> Any:
     """It is finite everywhere, as a probe cannot show that a coefficient keeps its sign."""
 
     def log(x: Any) -> Any:
-        return xp.log(xp.abs(x) + np.finfo(float_dtype()).tiny)
+        return xp.log(xp.where(x == 0, 1, xp.abs(x)))
 
     return value if scale == "plain" else log(value) - (log(1 - value) if scale == "logit" else 0)
 
@@ -76,6 +76,7 @@ class Transport(Module):
         shared, effects, reference: g, x and the features at the point of linearisation.
         stiffness: further curvature in each effect, from its part in the noise.
         offset: it makes the point of linearisation the image of xi = 0.
+        drift: the derivative of m in g. The features are expanded at the x that it predicts.
     """
 
     features: Features
@@ -87,10 +88,12 @@ class Transport(Module):
     gain: Any
     stiffness: Any
     offset: Any
+    drift: Any
 
     def given(self, joint: Joint, g: jax.Array) -> "Gaussians":
         """Return the approximate law of each subject's effects."""
-        layout, x = joint.layout, self.effects.T
+        layout, change = joint.layout, g - self.shared
+        x = (self.effects + jnp.sum(self.drift * change[:, None, None], axis=0)).T
 
         def features(x: jax.Array) -> jax.Array:
             return self.features(joint.coefficients(layout.joined(g, x)))
@@ -98,14 +101,13 @@ class Transport(Module):
         # Subjects do not interact, so one tangent gives a column of every subject's Jacobian.
         (values, push), units = jax.linearize(features, x), np.eye(layout.own)
         jacobian = jax.vmap(lambda unit: push(jnp.broadcast_to(unit, x.shape)))(units)
-        log_gain = jnp.sum(self.gain * (g - self.shared))
-        gain = jnp.exp(jnp.clip(log_gain, -_LARGEST_GAIN, _LARGEST_GAIN))
+        gain = jnp.exp(jnp.clip(jnp.sum(self.gain * change), -_LARGEST_GAIN, _LARGEST_GAIN))
         weighted = gain * jnp.sum(jacobian[:, :, None] * self.information, axis=1)
         prior_slope, prior_curvature = joint.prior_expansion(g, x)
         slope = jnp.sum(gain * jacobian * self.slope + weighted * (values - self.reference), axis=1)
         precision = jnp.sum(weighted[:, None] * jacobian, axis=2)
         precision += units[..., None] * (prior_curvature.T + self.stiffness)
-        return Gaussians.of(self.effects + self.offset, slope + prior_slope.T, precision)
+        return Gaussians.of(x.T + self.offset, slope + prior_slope.T, precision)
 
 
 class Gaussians(NamedTuple):

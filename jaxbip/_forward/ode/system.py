@@ -154,7 +154,9 @@ class System(Module):
         breaks = () if self.breaks is None else as_vector(self.breaks(u), "breaks")
         return jnp.append(jnp.sort(jnp.asarray(breaks, float)), jnp.inf)
 
-    def apply(self, function: Function, name: str, t: Scalar, z: jax.Array, u: PyTree) -> jax.Array:
+    def apply(
+        self, function: Callable[..., PyTree], name: str, t: Scalar, z: jax.Array, u: PyTree
+    ) -> jax.Array:
         """Apply the field or a jump to a flat state, and check the shape of its result."""
         state = self._state(z, u)
         result = as_state(function(t, state, u), _as_array)
