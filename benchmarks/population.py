@@ -6,6 +6,9 @@ The peer for speed is NUTS over diffrax, with a chain on each core. A long run o
 gives it the better of the centred and the non-centred model, a tuned step and metric, and starts
 in the posterior. So it pays for no warm-up, while our time includes the search and warm-up. Its
 tolerance is the loosest whose error in Phi has an sd under 1e-3, which is our own rule.
+
+The subjects' parameters are compared as logarithms. One absorption rate has so long a tail that its
+plain sd varies by a sixth between stretches of 4000 of NumPyro's own draws.
 """
 
 import json
@@ -22,8 +25,9 @@ import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, init_to_median
 
 import jaxbip as jb
+from jaxbip._runtime.workers import run_all
 
-from .lockstep import ERROR, ours, speed, summary
+from .lockstep import ERROR, speed, summary
 from .timing import in_fresh_process, print_table, race, seconds
 
 THEOPH = Path(__file__).parents[1] / "tests/population/theoph.csv"
@@ -78,6 +82,16 @@ def hierarchy(table):
         return jb.InverseProblem(prior, model, model.data, jb.GaussianNoise(h["sigma"]))
 
     return jb.Hierarchical(hyperprior(), build)
+
+
+def in_logs(draws):
+    return {name: np.log(draws[name]) if name == "theta" else draws[name] for name in NAMES}
+
+
+def ours(table, key):
+    """A new problem, so that the time includes the search for modes."""
+    elapsed, samples = seconds(lambda: (s := jb.sample(hierarchy(table), key=key), s.draws)[0])
+    return summary(in_logs(samples.draws), elapsed, samples.lanes)
 
 
 def closed_form(table):
@@ -140,12 +154,24 @@ def nuts(table, forward, centred, warmup, draws, **options):
     return chain
 
 
-def long_run(table, centred, draws=LONG_DRAWS, across=jax.pmap, **options):
+def on_both_cores(chain, starts=None):
+    """Compile a chain, and return a function that runs one on each of two threads."""
+    rows = jax.random.split(jax.random.key(0)), starts
+    pairs = [jax.tree.map(lambda x, i=i: x[i], rows) for i in range(2)]
+    program = jax.jit(chain).lower(*pairs[0]).compile()
+
+    def run():
+        found = run_all(lambda pair: jax.device_get(program(*pair)), pairs)
+        return jax.tree.map(lambda *x: np.stack(x), *found)
+
+    return run
+
+
+def long_run(table, centred, draws=LONG_DRAWS, **options):
     """The summary of two chains on the closed form, with their gradients in place of seconds."""
     chain = nuts(table, closed_form(table), centred, 1000, draws, **options)
-    keys = jax.random.split(jax.random.key(0))
-    found, steps, tuning = jax.device_get(across(chain)(keys, None))
-    return summary(found, int(steps.sum())), found, tuning
+    found, steps, tuning = on_both_cores(chain)()
+    return summary(in_logs(found), int(steps.sum())), found, tuning
 
 
 def gap(run, reference):
@@ -167,8 +193,7 @@ def loosest_tolerance(table, draws):
 
 
 def peer():
-    jax.config.update("jax_num_cpu_devices", 2)
-    reference = long_run(theoph(), False, 4 * LONG_DRAWS, target_accept_prob=0.95)[0]
+    reference = long_run(theoph(), False, 2 * LONG_DRAWS, target_accept_prob=0.95)[0]
     table = simulated(100)
     runs = {centred: long_run(table, centred) for centred in (False, True)}
     centred = max(runs, key=lambda centred: speed(runs[centred][0]))
@@ -177,24 +202,22 @@ def peer():
     tuned = {"step_size": step.mean(), "inverse_mass_matrix": jax.tree.map(lambda x: x[0], metric)}
     fixed = {"adapt_step_size": False, "adapt_mass_matrix": False}
     chain = nuts(table, by_diffrax(table, rtol), centred, 0, PEER_DRAWS, **tuned, **fixed)
-    keys = jax.random.split(jax.random.key(1))
-    compiling, program = seconds(lambda: jax.pmap(chain).lower(keys, starts).compile())
-    elapsed, found = seconds(lambda: program(keys, starts))
-    run = summary(jax.device_get(found[0]), elapsed)
+    start = time.perf_counter()
+    elapsed, found = seconds(on_both_cores(chain, starts))
+    run, first = summary(in_logs(found[0]), elapsed), time.perf_counter() - start
     settings = f"{'centred' if centred else 'non-centred'}, rtol {rtol:.0e}"
     return {
         "theoph": reference,
         "long": long,
         "run": run,
-        "first": compiling + elapsed,
+        "first": first,
         "how": settings,
     }
 
 
 def own():
-    """Each run has a new problem, and so repeats the search for modes."""
-    first, warm = (ours(hierarchy(simulated(100)), key) for key in range(2))
-    return {"theoph": ours(hierarchy(theoph()), 0), "run": warm, "first": first["seconds"]}
+    first, warm = (ours(simulated(100), key) for key in range(2))
+    return {"theoph": ours(theoph(), 0), "run": warm, "first": first["seconds"]}
 
 
 def scaling(subjects):

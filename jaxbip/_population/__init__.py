@@ -1,5 +1,6 @@
 """One ODE over many subjects, and the sampler that makes use of their independence.
 
+The white coordinates w divide into the shared ones, g, and the subjects' effects, x.
 Read from the top:
 
     population  `Population`, whose subjects are lanes of the adaptive solver

@@ -126,7 +126,8 @@ def grid_of(
     for i, timeline in enumerate(_timelines(population)):
         system = population.subject.with_doses(doses[0][i], doses[1][i])
         own = jax.tree.map(lambda rows, i=i: rows[:, i], points)
-        if (grid := chosen_grid(system, timeline, own, tolerance, stiff)) is None:
+        grid = chosen_grid(system, timeline, own, tolerance, stiff, compares=not stiff)
+        if grid is None:
             return None
         if grid.method != "tsit5" and not stiff:  # all the subjects share one method
             return grid_of(population, points, tolerance, stiff=True)

@@ -18,9 +18,7 @@ from .._problem.gaussian_noise import GaussianObservations
 from .joint import Joint, on_rows
 from .transport import Features, Transport, centre_at
 
-_RANK_MARGIN = (
-    30  # times the root of the precision: a smaller singular value is a difference's error
-)
+_RANK_MARGIN = 30  # times the root of the precision; a smaller singular value may be all error
 
 
 class NoiseTerms(NamedTuple):
@@ -49,9 +47,8 @@ class Linearisation:
         self.g, self.x = layout.split(w)
         units = np.eye(layout.own + layout.shared)[: None if with_shared else layout.own]
         moves = _moves(step * units)
-        points = layout.joined(
-            self.g + moves[:, layout.own :], self.x + moves[:, None, : layout.own]
-        )
+        of_x, of_g = np.split(moves, [layout.own], axis=1)
+        points = layout.joined(self.g + of_g, self.x + of_x[:, None])
         _, predictions, self._coefficients = on_rows(Joint.evaluated, joint, points)
         fixed = np.broadcast_to(predictions[0], predictions.shape)
         terms, self._step = on_rows(noise_terms, joint, (points, fixed)), step
@@ -137,12 +134,9 @@ def noise_terms(joint: Joint, row: tuple[jax.Array, jax.Array]) -> NoiseTerms:
     # Laplace noise has no curvature, and the square of its score is its information.
     curvature = jnp.where(curvature == 0, slope**2, jnp.abs(curvature))
     slope, curvature = (jnp.where(jnp.isfinite(x), x, 0) for x in (slope, curvature))
-    misfit = _misfits(likelihood.observations, prediction, u).reshape(
-        plain.forward.rows[0].size, -1
-    )
-    return NoiseTerms(
-        misfit.sum(1), slope, curvature, joint.prior_expansion(*joint.layout.split(w))
-    )
+    misfits = _misfits(likelihood.observations, prediction, u).reshape(joint.row_subjects.size, -1)
+    prior = joint.prior_expansion(*joint.layout.split(w))
+    return NoiseTerms(misfits.sum(axis=1), slope, curvature, prior)
 
 
 def _misfits(observations: Any, prediction: jax.Array, u: PyTree) -> jax.Array:

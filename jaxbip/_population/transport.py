@@ -1,10 +1,9 @@
 """Coordinates in which each subject's effects are nearly standard normal, whatever g is.
 
 Effects that the data pin down must follow the population's mean and spread, and effects that they
-do not must keep their white coordinates. Either choice alone leaves a funnel.
-
-So x_i = m_i(g) + L_i(g)^-T xi_i, where m_i and L_i L_i^T are the mean
-and the precision of a normal approximation to the law of x_i given g and the data.
+do not must keep their white coordinates. Either choice alone leaves a funnel. So we take
+x_i = m_i(g) + L_i(g)^-T xi_i, where m_i and L_i L_i^T are the mean and the precision of a normal
+approximation to the law of x_i given g and the data.
 
 That law takes no solve. A subject's misfit is replaced by a quadratic in its features, which are
 the coefficients of its ODE on the scale where they are most nearly affine in x_i. The map is one to
@@ -67,7 +66,7 @@ def _scaled(value: Any, scale: str, xp: Any) -> Any:
 
 
 class Transport(Module):
-    """The map from (g, xi) to w. The last axis of an array runs over the subjects, if it can.
+    """The model behind the map from (g, xi) to w. Subjects run along the last axis of arrays.
 
     With d the change of a subject's features from the reference, its misfit is taken to be
     exp(gain . (g - shared)) (slope . d + d . information d / 2).

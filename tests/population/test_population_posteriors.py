@@ -3,7 +3,6 @@
 The ODEs are simple enough that each subject's likelihood has a closed form.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -218,6 +217,6 @@ def test_a_short_run_has_the_right_moments():
 
 @pytest.mark.slow
 def test_theophylline_agrees_with_numpyro_on_the_closed_form():
-    table, options = benchmark.theoph(), {"across": jax.vmap, "target_accept_prob": 0.95}
-    reference = benchmark.long_run(table, centred=False, **options)[0]
-    assert benchmark.gap(benchmark.ours(benchmark.hierarchy(table), 0), reference) < 0.1
+    table = benchmark.theoph()
+    reference = benchmark.long_run(table, centred=False, target_accept_prob=0.95)[0]
+    assert benchmark.gap(benchmark.ours(table, 0), reference) < 0.1
