@@ -25,6 +25,7 @@ import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, init_to_median
 
 import jaxbip as jb
+from jaxbip._population.sampler import tile_for
 from jaxbip._runtime.workers import run_all
 
 from .lockstep import ERROR, speed, summary
@@ -33,7 +34,7 @@ from .timing import in_fresh_process, print_table, race, seconds
 THEOPH = Path(__file__).parents[1] / "tests/population/theoph.csv"
 TYPICAL = np.log([1.5, 0.04, 0.5])  # absorption rate in 1/h, clearance in L/h/kg, volume in L/kg
 HOURS = np.array([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24])
-LONG_DRAWS, PEER_DRAWS, LANES = 10_000, 500, 8
+LONG_DRAWS, PEER_DRAWS = 10_000, 500
 NAMES = "mu", "sigma", "tau", "theta"
 
 
@@ -224,15 +225,15 @@ def scaling(subjects):
     """Seconds to compile and to run a gradient on a frozen grid, as in the sampler's lanes."""
     h = {"mu": TYPICAL, "tau": np.array([0.5, 0.25, 0.15]), "sigma": 0.5}
     problem = hierarchy(simulated(int(subjects))).at(h)
-    points = 0.5 * np.random.default_rng(0).standard_normal((LANES, problem.prior.dimension))
+    points = 0.5 * np.random.default_rng(0).standard_normal((8, problem.prior.dimension))
     grid = problem.forward.grid_for(problem.prior.to_u_rows(points), 1e-4)
     frozen = problem.with_forward(problem.forward.on_frozen_grid(grid, problem.prior.template))
     gradients = jax.jit(jax.vmap(jax.grad(jb.InverseProblem.log_target, 1), (None, 0)))
-    start = time.perf_counter()
+    points, start = points[: tile_for(int(subjects))], time.perf_counter()
     program = gradients.lower(frozen, points).compile()
     compiling = time.perf_counter() - start
     warm = race({"": lambda: program(frozen, points)}, calls=10)[""][1]
-    return [int(frozen.forward.lattice.count), f"{1e3 * warm / LANES:.3f}", f"{compiling:.1f}"]
+    return [int(frozen.forward.lattice.count), f"{1e3 * warm / len(points):.3f}", f"{compiling:.1f}"]
 
 
 def population():

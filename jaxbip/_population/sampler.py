@@ -24,6 +24,7 @@ from .._problem.gaussian_noise import GaussianNoise
 from .._runtime.batch import map_rows
 from .._runtime.checkpoint import Arrays
 from .._runtime.progress import progress_bar
+from .._runtime.resources import power_of_two_above
 from .._sample.checks import MOST_UNSOLVED, NOTABLE_SHARE
 from .._sample.diagnostics import SEGMENT, in_turns
 from .._sample.lane_tuning import Adaptation
@@ -39,7 +40,8 @@ from .solvers import Choice
 _MOST_SHARED = 64  # unknowns; set-up takes differences in every pair of them
 _MOST_OWN = 32  # effects of a subject, whose factorisation is written out
 _FEWEST_LANES = 16  # a segment of fewer would say too little to adapt on
-_TILE = 8  # lanes in a call on a CPU, which fill a vector
+_MOST_TILE = 8  # lanes in a call on a CPU, which fill a vector
+_TILE_SUBJECTS = 512  # in the lanes of a call; the states of many more leave the cache
 _USUAL_ACCEPTANCE = 0.9  # as for other lanes; the subject with the sharpest curvature sets the step
 _PILOT_DRAWS = 512  # from Laplace's approximation, for the first solver
 _WIDENING = 1.3  # of the edges for which a solver is chosen, as a longer run reaches farther
@@ -94,6 +96,11 @@ class PopulationSampler(Sampler):
                     return samples
             typical, edges = run.typical, edges.joined(fit.layout, run.edges)
         raise RuntimeError("no solver proved accurate on the draws; tighten the Population's rtol")
+
+
+def tile_for(subjects: int) -> int:
+    """Return how many lanes a CPU runs in one call."""
+    return min(_MOST_TILE, power_of_two_above(math.ceil(_TILE_SUBJECTS / subjects)))
 
 
 def _has_terms_by_row(plain: Any, w: jax.Array) -> bool:
@@ -152,7 +159,7 @@ class _Run:
         self.group = int(job.checkpoint.pinned(name, group))
         shape = job.chains * self.group, 2
         keys = host_generator(job.key, _KEY_STREAM).integers(2**32, size=shape, dtype=np.uint32)
-        self.lanes = Lanes(target, keys, _TILE, run_segment)
+        self.lanes = Lanes(target, keys, tile_for(fit.layout.subjects), run_segment)
 
     def samples(self, metric: Any) -> Samples | None:
         """Warm up and draw. Return None as soon as the solver proves too coarse."""
