@@ -233,7 +233,11 @@ def scaling(subjects):
     program = gradients.lower(frozen, points).compile()
     compiling = time.perf_counter() - start
     warm = race({"": lambda: program(frozen, points)}, calls=10)[""][1]
-    return [int(frozen.forward.lattice.count), f"{1e3 * warm / len(points):.3f}", f"{compiling:.1f}"]
+    return [
+        int(frozen.forward.lattice.count),
+        f"{1e3 * warm / len(points):.3f}",
+        f"{compiling:.1f}",
+    ]
 
 
 def population():
