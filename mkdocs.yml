@@ -19,6 +19,7 @@ nav:
   - ODEs: odes.md
   - Fields and PDEs: fields.md
   - Several data sets: several-data-sets.md
+  - Populations: populations.md
   - Random problems: random-problems.md
   - State-space models: state-space.md
   - Sketches: sketches.md

@@ -31,6 +31,7 @@ BENCHMARKS = {
     "ensembles": "ensembles.ensembles",
     "pseudo-marginal": "pseudo_marginal.pseudo_marginal",
     "particle-mcmc": "particle_mcmc.particle_mcmc",
+    "population": "population.population",
     "darcy-posterior": "field_sampling.darcy_posterior",
     "aristoff-bangerth": "field_sampling.aristoff_bangerth",
     "amplitude": "hierarchy.amplitude",

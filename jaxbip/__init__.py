@@ -41,6 +41,7 @@ from ._load import load
 from ._modes.laplace import Laplace, laplace
 from ._modes.map_estimate import MapEstimate, map_estimate, map_estimates
 from ._modes.search import TooManyModes, find_modes
+from ._population.population import Population
 from ._priors.fields import KarhunenLoeveField
 from ._priors.prior import Prior
 from ._priors.product import ProductPrior
@@ -111,6 +112,7 @@ __all__ = [
     "OutOfSteps",
     "ParticleFilter",
     "Paths",
+    "Population",
     "Prior",
     "ProductPrior",
     "RandomProblem",

@@ -15,7 +15,7 @@ from jaxbip._cli import main
 ROOT = Path(__file__).parents[1]
 LAYERS = """
 _core _runtime _linalg _priors _problem _forward _combine _modes _sample _distance
-_hierarchy _approximate _ensemble _study plot problems _load _cli
+_hierarchy _population _approximate _ensemble _study plot problems _load _cli
 """
 
 

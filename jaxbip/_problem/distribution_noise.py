@@ -71,6 +71,10 @@ class DistributionObservations(Observations):
         return replaced(self, slack=on_device(max(float(slack), usual_slack())))
 
     def misfit(self, prediction: jax.Array, u: PyTree) -> jax.Array:
+        return -jnp.sum(self.log_densities(prediction, u))
+
+    def log_densities(self, prediction: jax.Array, u: PyTree) -> jax.Array:
+        """Return the term of log p(y) for each event, which is zero where that is missing."""
         if self.is_complex and not jnp.iscomplexobj(prediction):
             prediction = from_pairs(prediction)
         return self.score(self.values, self.observed, self.slack, prediction, u)
@@ -186,4 +190,4 @@ def _misfit(
     for _, valid in parameter_checks(law):
         fits = jnp.shape(valid) == observed.shape
         terms = jnp.where(valid if fits else jnp.all(valid), terms, -jnp.inf)
-    return -jnp.sum(jnp.where(observed, terms, 0))
+    return jnp.where(observed, terms, 0)

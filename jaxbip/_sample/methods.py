@@ -1,8 +1,13 @@
 """From the `method` of a call to its `Sampler`. Strings are short names for objects."""
 
 from collections.abc import Callable, Collection
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
 
 from .._core.inputs import check_choice
+from .._modes.search import check_concrete
 from .._problem.estimator import is_estimated
 from .._problem.problem import InverseProblem
 from .._problem.random_problem import RandomProblem
@@ -47,8 +52,17 @@ _CHAINS_OF: dict[type, Callable[[Kernel], Sampler]] = {
 }
 
 
+@runtime_checkable
+class OffersSampler(Protocol):
+    """A forward model whose structure calls for a sampler of its own."""
+
+    def sampler(self) -> Sampler: ...
+
+
 def as_sampler(method: Method, problem: Problem, options: Collection[str]) -> Sampler:
     """The sampler that `method` stands for. `options` names those that the call was given."""
+    if method == "auto" and (offered := _offered(problem)) is not None:
+        return offered
     if isinstance(problem, Compound):
         return problem.sampler(method)
     if is_estimated(problem):
@@ -61,6 +75,18 @@ def as_sampler(method: Method, problem: Problem, options: Collection[str]) -> Sa
     if method == "delayed-acceptance" and (kernel := getattr(problem, "screen_kernel", None)):
         return DelayedChains(DelayedAcceptance(kernel=kernel), method)
     return _preferred(problem, options) if method == "auto" else _NAMED[method]
+
+
+def _offered(problem: Any) -> Sampler | None:
+    """The sampler that the forward model returns from `sampler()`, if it suits the problem."""
+    plain = problem
+    if isinstance(problem, Compound):
+        plain = jax.eval_shape(problem.conditional, np.zeros(problem.prior.dimension))[0]
+    forward = plain.forward if isinstance(plain, InverseProblem) else None
+    if not isinstance(forward, OffersSampler):
+        return None
+    check_concrete(problem)
+    return sampler if (sampler := forward.sampler()).suits(problem) else None
 
 
 def _preferred(problem: InverseProblem | RandomProblem, options: Collection[str]) -> Sampler:

@@ -65,7 +65,7 @@ class _ByRow(TimedData):
         return jnp.where(observed.any(), value, 0)
 
 
-class _ByMask(TimedData):
+class _AmongAll(TimedData):
     """Noise whose law changes with the time, so that all rows are evaluated and one is kept."""
 
     def log_density(self, prepared: PyTree, row: jax.Array, prediction: jax.Array) -> jax.Array:
@@ -74,9 +74,7 @@ class _ByMask(TimedData):
 
 
 def _one_row_of(whole: PyTree, row: jax.Array, predictions: jax.Array, u: PyTree) -> jax.Array:
-    own = jnp.zeros_like(whole.observed).at[row].set(whole.observed[row])
-    misfit = replaced(whole, observed=own).misfit(predictions.reshape(whole.prediction_shape), u)
-    return jnp.where(own.any(), -misfit, 0)
+    return whole.log_densities(predictions.reshape(whole.prediction_shape), u)[row].sum()
 
 
 def _is_refuted(timed: TimedData, u: PyTree) -> bool:
@@ -122,7 +120,7 @@ def timed_data(
         forms = [_ByRow(whole, DistributionObservations(missing, whole.noise, one, u))]
     except (TypeError, ValueError):  # it has parameters for each time
         forms = []
-    for form in (*forms, _ByMask(whole)):
+    for form in (*forms, _AmongAll(whole)):
         if not _is_refuted(form, u):
             return form
     raise ValueError("noise mixes the predictions of several times; a datum may use only its own")

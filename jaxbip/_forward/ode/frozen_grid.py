@@ -38,11 +38,17 @@ _NEGLIGIBLE = 1e-12  # of the largest component; a smaller one may be all roundi
 
 
 def chosen_grid(
-    system: System, timeline: Timeline, points: PyTree, tolerance: float, stiff: bool
+    system: System,
+    timeline: Timeline,
+    points: PyTree,
+    tolerance: float,
+    stiff: bool,
+    compares: bool = True,
 ) -> FrozenGrid | None:
     """Return the cheaper of an explicit and a Rosenbrock grid, or None if both are too long.
 
     `points` holds values of u along a first axis, and `stiff` says which method to expect.
+    Unless it `compares` them, that method is the only one tried.
     """
     stops, costs = len(timeline.legs[0].stops), {}
     for method, cost in [("tsit5", 1), ("rodas4", _STIFF_COST)][:: -1 if stiff else 1]:
@@ -52,7 +58,7 @@ def chosen_grid(
         if found.stop == stops:
             nodes = np.unique(found.nodes[: found.steps + 1]).astype(float)
             costs[cost * len(nodes)] = FrozenGrid(method, nodes.tolist())
-        if costs and min(costs) <= stops + _FEW_STEPS:
+        if not compares or (costs and min(costs) <= stops + _FEW_STEPS):
             break
     return costs[min(costs)] if costs else None
 
