@@ -59,7 +59,7 @@ def plain(task, prior, white, count, adaptive, steps):
 
 def particle_mcmc():
     rows = []
-    for make, counts, steps in (epidemic, (16, 32), 8000), (volatility, (32, 64), 16000):
+    for make, counts, steps in (epidemic, (16, 32, 64), 12000), (volatility, (32, 64, 128), 12000):
         task = make()
         cold, _ = seconds(lambda t=task: jb.sample(t.problem(), key=0, draws=4000, progress=False))
         problem = task.problem()

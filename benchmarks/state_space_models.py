@@ -70,11 +70,12 @@ def epidemic(days=40):
         return u["share"] * jnp.maximum(infected, 0) + 0.1
 
     def move(key, z, u):
-        s, i = z
-        for dw in np.sqrt(h) * jax.random.normal(key, (SIR_STEPS, 2, len(s))):
-            infection, recovery = (h * r + jnp.sqrt(r) * w for r, w in zip(rates(s, i, u), dw))
-            s, i = s - infection, i + infection - recovery
-        return s, i
+        def step(z, dws):
+            infection, recovery = (h * r + jnp.sqrt(r) * w for r, w in zip(rates(*z, u), dws))
+            return (z[0] - infection, z[1] + infection - recovery), None
+
+        dws = np.sqrt(h) * jax.random.normal(key, (SIR_STEPS, 2, len(z[0])))
+        return jax.lax.scan(step, z, dws)[0]
 
     times, steps = 1 + np.arange(days), SIR_STEPS * days
     model = jb.SDE(drift, diffusion, [990, 10], times, lambda path, u: expected(path[:, 1], u))

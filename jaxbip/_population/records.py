@@ -51,12 +51,26 @@ def read_records(
     values = np.stack([columns.numbers(name, "value") for name in names], axis=1)
     values[_unobserved(columns)] = np.nan
     doses = np.zeros(len(times)) if dose is None else np.nan_to_num(columns.numbers(dose, "dose"))
+    if dose is not None and _repeats_on_every_row(doses, values, places):
+        raise ValueError(
+            f"column {dose!r} repeats each subject's dose beside every measurement. If that is one "
+            "dose, list the column in covariates and start from it; if each row does give one, put "
+            "the doses on rows of their own"
+        )
     constant = {
         name: _by_subject(columns.numbers(name, "covariates"), name, labels, places)
         for name in covariates
     }
     values = values[:, 0] if isinstance(value, str) else values
     return Records(labels, places, times, values, doses, constant)
+
+
+def _repeats_on_every_row(doses: np.ndarray, values: np.ndarray, places: np.ndarray) -> bool:
+    """Tables such as R's Theoph hold one dose in this way, which must not count again and again."""
+    firsts = np.unique(places, return_index=True)[1]
+    is_measured = np.isfinite(values).any(axis=1)
+    dosed = np.bincount(places, is_measured & (doses != 0))
+    return bool(dosed.max() > 1 and np.array_equal(doses, doses[firsts][places]))
 
 
 def as_names(names: str | Sequence[str], argument: str) -> tuple[str, ...]:

@@ -118,3 +118,9 @@ def test_a_prior_that_does_not_fit_is_refused(prior, options, message):
     model = population(CLEAN, **options)
     with pytest.raises(ValueError, match=message):
         jb.InverseProblem(prior, model, model.data, jb.GaussianNoise(0.1))
+
+
+def test_a_dose_that_is_repeated_on_every_row_is_not_given_again_and_again():
+    table = CLEAN | {"value": [0.0, 0.4, 0.3, 0.0, NAN], "dose": [2.0, 1.0, 2.0, 1.0, 2.0]}
+    with pytest.raises(ValueError, match="repeats each subject's dose"):
+        population(table)
