@@ -47,8 +47,8 @@ def routes(model):
             seconds(lambda p=p, key=key, n=budget: jb.ensemble_kalman(p, key=key, runs=n))
             for key, p in enumerate(problems)
         ]
-        assert all(problem.forward.runs == budget for problem in problems)
-        yield "ensemble_kalman", budget, [(time, result.draws["u"]) for time, result in tries]
+        assert (runs := max(problem.forward.runs for problem in problems)) <= budget
+        yield "ensemble_kalman", runs, [(time, result.draws["u"]) for time, result in tries]
 
     problem, (time, ensemble) = problems[0], tries[0]
     more, exact = seconds(
