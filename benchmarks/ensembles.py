@@ -47,7 +47,8 @@ def routes(model):
             seconds(lambda p=p, key=key, n=budget: jb.ensemble_kalman(p, key=key, runs=n))
             for key, p in enumerate(problems)
         ]
-        assert (runs := max(problem.forward.runs for problem in problems)) <= budget
+        runs = max(problem.forward.runs for problem in problems)
+        assert runs <= budget
         yield "ensemble_kalman", runs, [(time, result.draws["u"]) for time, result in tries]
 
     problem, (time, ensemble) = problems[0], tries[0]

@@ -65,10 +65,10 @@ def as_sampler(method: Method, problem: Problem, options: Collection[str]) -> Sa
         return offered
     if isinstance(problem, Compound):
         return problem.sampler(method)
-    if is_estimated(problem):
-        return EstimatedChains.named(method)
     if isinstance(method, Sampler):
         return method
+    if is_estimated(problem):
+        return EstimatedChains.named(method)
     if isinstance(method, Kernel):
         return next(new(method) for kind, new in _CHAINS_OF.items() if isinstance(method, kind))
     check_choice(method, "method", ["auto", *_NAMED])

@@ -45,7 +45,8 @@ def sample(
             A `RandomProblem` is sampled for its marginal posterior: directly if that has a closed
             form, and otherwise by "pseudo-marginal". It also takes "joint",
             "monte-carlo-within-metropolis", and "delayed-acceptance" for the exact posterior.
-            For a `Hierarchical` problem, see `jaxbip.kernels.Gibbs`.
+            One without an exact problem takes only "pseudo-marginal". A `Population` has a method
+            of its own. For a `Hierarchical` problem, see `jaxbip.kernels.Gibbs`.
         warmup, thin: by default 400, and 1 transition for each draw. The methods that estimate the
             likelihood take 1000 and 2. Exact draws and SMC refuse both, and "auto" runs chains if
             either, or `target_acceptance`, is given. "lockstep" ends its warm-up once it settles.

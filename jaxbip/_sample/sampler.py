@@ -16,7 +16,6 @@ from .._linalg.roots import Root
 from .._modes.descent import Objective
 from .._modes.search import ModeSearch, check_concrete, check_reference, search_modes
 from .._priors.product import ProductPrior
-from .._problem.estimator import is_estimated
 from .._problem.forward import OutOfSteps
 from .._problem.identity import run_identity
 from .._problem.problem import InverseProblem, check_problem, with_enough_steps
@@ -256,7 +255,7 @@ class Job:
     def _checked(self, samples: Samples) -> Samples:
         """Raise if the likelihood cannot be trusted where the draws lie."""
         spots = samples.spot_checks
-        if is_estimated(self.problem):
+        if isinstance(self.problem, RandomProblem):  # its likelihood is only estimated
             return samples
         check_reference(Objective(self.problem, np.ones(self.dimension)), spots[:_REFERENCE_CHECKS])
         check_marginal(self.problem, spots)

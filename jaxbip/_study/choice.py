@@ -122,9 +122,9 @@ def choose_size(
 
     Args:
         problem: the exact one; or a `RandomProblem` that has none, for its marginal posterior.
-            With None, size N is compared with the marginal posterior of size 4 N,
-            whose own error is taken to be at most its distance from the
-            marginal posterior of size N. That holds if the marginal rate is 1/2 or more.
+            With None, size N is compared with the marginal posterior of size 4 N, whose own error
+            is taken to be at most its distance from the marginal posterior of size N. That holds
+            if the marginal rate is 1/2 or more.
         approximate, realisations: as for `convergence_study`.
         curve: "sample" for the root mean square distance, "marginal" or "average".
     """

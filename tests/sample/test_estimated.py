@@ -202,3 +202,13 @@ print(json.dumps([own.converged, float(gap), limit]))
 """
     converged, gap, limit = run_python(code, JAX_ENABLE_X64="0")
     assert converged and abs(gap) < 0.1 and limit < 0.05
+
+
+@pytest.mark.slow
+def test_a_mean_over_fixed_estimates_is_sampled_only_if_enough_carry_it():
+    def marginal(sd):
+        return noisy(dist.Normal(), lambda u: -(u**2) / 2, sd).marginal(0, 64)
+
+    assert_moments(jb.sample(marginal(0.5), key=0), 0, 0.5**0.5)
+    with pytest.raises(RuntimeError, match="too few to trust"):
+        jb.sample(marginal(3.0), key=0)

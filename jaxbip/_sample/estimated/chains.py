@@ -24,8 +24,10 @@ _WARMUP_JUMPS = 8  # autocorrelation times, after which lanes with one start are
 
 @dataclasses.dataclass(frozen=True)
 class EstimatedChains(Sampler):
-    """Chains that start from the pilot. If its proposal fits well, they resample pools of draws
-    from that. Otherwise each is a group of lanes, which take Metropolis steps.
+    """Chains that start from the pilot, and move by its proposal.
+
+    If that fits well, they resample pools of draws from it. Otherwise each chain is a group of
+    lanes, which take Metropolis steps.
 
     Attributes:
         realisations: in an estimate; by default the effort is tuned.

@@ -27,6 +27,7 @@ _MOST_BATCHES = 64  # of draws from the prior that are searched for them
 _STAGE_JUMPS, _LAST_JUMPS = 0.6, 2.0  # sums of `Outcome.jump`; after one, a start is half forgotten
 _MOST_MOVES = 50  # at one temperature; it bounds the time that is lost on a hopeless target
 _MOST_FITTED = 16  # states of the walkers in one fit; more follow each other too closely to help
+_LEAST_SHARE = 1 / 8  # of the walkers are distinct, even if none could move
 _RELATIVE_ACCEPTANCE = 0.3  # of what the noise allows; at less, shorter steps go further
 _ADAPTATION_RATE = 2  # of the log angle; it can be large, as each acceptance is a mean of many
 _SUSPICIOUS_ACCEPTANCE = 0.2  # under it the noise may be to blame, and is measured
@@ -164,4 +165,4 @@ def _fitted(visited: list[Walkers], share: float) -> Mixture:
     """Fit a proposal to these states, which are worth this `share` of one independent batch."""
     stride = math.ceil(len(visited) / _MOST_FITTED)
     points = np.vstack([each.points for each in visited[::-stride]])
-    return Mixture.of_draws(points, max(share, _FEWEST_ALIVE) * len(visited[0].points))
+    return Mixture.of_draws(points, max(share, _LEAST_SHARE) * len(visited[0].points))
