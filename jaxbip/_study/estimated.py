@@ -77,5 +77,5 @@ def _sample_distance(
     # Noise in a normaliser makes a posterior seem to overlap more, by about its variance.
     scatter = np.sum((roots**2 - np.exp(log_p[0])) ** 2, axis=1)
     estimate = estimate.allowing(np.mean(scatter * (1 - squares)))
-    comparison = Comparison(*(np.mean(x) for x in compare(log_p[0], posteriors)))
+    comparison = Comparison(*(float(np.mean(x)) for x in compare(log_p[0], posteriors)))
     return resolved(estimate, failures).compared(comparison, float(squares.mean()))

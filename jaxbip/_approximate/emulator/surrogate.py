@@ -45,7 +45,7 @@ class Surrogate:
         count, size = runs.inputs.shape
         offset = residuals(problem, own.centre[None])
         rows = np.vstack([offset, -whitened(problem, np.r_[own.slopes, own.loadings])])
-        rows = np.linalg.qr(rows.T, mode="r").T  # only their inner products matter
+        rows = np.transpose(np.linalg.qr(rows.T, mode="r"))  # only their inner products matter
         rows = with_more_noise(rows, own.errors @ rows[size + 1 :] / math.sqrt(count))
         self.line, self.loadings = Line(own.origin, rows[0], rows[1 : size + 1]), rows[size + 1 :]
 
